@@ -258,6 +258,27 @@ def test_large_sets_on_any_number_of_threads(device, set_threads, classes, dtype
         np.testing.assert_allclose(getattr(curves, name), values, rtol=0, atol=1e-14, err_msg=name)
 
 
+@pytest.mark.parametrize(("classes", "caps"), [(70, 1), (23, 3), (3, 33), (3, 64)])
+def test_more_curves_than_are_sampled_at_once(device, classes, caps):
+    scene = dataset(6, images=3, classes=classes, gts=150) | {
+        "max_dets": list(range(caps, 0, -1)),
+        "iou_thresholds": [0.3, 0.6, 0.7],
+        "recall_thresholds": [0.9, 0, 0.25, 1, 0.1],
+    }
+    assert_equals_reference(evaluate(device, scene), scene)
+
+
+@pytest.mark.parametrize("matching", ["coco", "voc"])
+@pytest.mark.parametrize(("gts", "preds"), [(3500, 12), (3, 2500)])
+def test_a_pile_in_which_all_boxes_overlap(device, matching, gts, preds):
+    scene = dataset(7, images=1, classes=1, gts=gts, preds=preds, side=1) | {
+        "matching": matching,
+        "max_dets": None,
+        "iou_thresholds": [0.001, 0.8],
+    }
+    assert_equals_reference(evaluate(device, scene), scene)
+
+
 @pytest.mark.parametrize("recall_thresholds", [None, reference.COCO_RECALL])
 def test_every_back_end_gives_the_bits_of_the_default_one(device, recall_thresholds):
     scene = dataset(3, gts=600, preds=9000) | {"recall_thresholds": recall_thresholds}

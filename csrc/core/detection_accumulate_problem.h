@@ -38,8 +38,7 @@ struct DetectionAccumulateProblem {
   }
 
   DETOPS_INLINE bool is_on_a_curve(int64_t row) const {
-    const int64_t position = rank_of(row);
-    return !preds.is_dropped(row) & (position >= 0) & (position < largest_cap);
+    return metrics::is_on_a_curve(preds.label(row), preds.score(row), rank_of(row), largest_cap);
   }
 
   DETOPS_INLINE int64_t num_gt_of(int64_t range, int64_t label) const {

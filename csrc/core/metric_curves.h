@@ -27,17 +27,17 @@ DETOPS_INLINE double f1_of(int64_t true_positives, int64_t counted, int64_t num_
 }
 
 // pycocotools guards this division with an epsilon, which moves the last bit of 1 / 1.
-DETOPS_INLINE double curve_precision(int64_t true_positives, int64_t counted) {
+DETOPS_INLINE double curve_precision(double true_positives, double counted) {
   return true_positives / (counted + 0x1p-52);
 }
 
 // The fewest true positives whose recall is at least `point`, which is in [0, 1]; num_gt > 0.
 // The curve is sampled at that true positive, or for 0 at its first prediction, counted or not.
 // Where it has no such position, precision and score are 0. INT32_MAX stands for any more.
-DETOPS_INLINE int32_t true_positives_to_reach(double point, int64_t num_gt) {
+DETOPS_INLINE int32_t true_positives_to_reach(double point, double num_gt) {
   // Rounding leaves the product within one of the answer.
-  const auto guess = static_cast<int64_t>(min<double>(point * num_gt, INT32_MAX - 1));
-  return static_cast<int32_t>(guess + (recall_of(guess, num_gt) < point));
+  const auto guess = static_cast<int32_t>(min<double>(point * num_gt, INT32_MAX - 1));
+  return guess + (guess / num_gt < point);
 }
 
 // Sampled AP adds the samples one by one, in the order of the recall points, starting from 0.

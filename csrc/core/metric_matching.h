@@ -22,9 +22,9 @@ struct SizedBox {
 };
 
 // A box with a non-finite value keeps its area, but shrinks to a point that overlaps nothing.
-DETOPS_INLINE SizedBox<double> sized_box(const Box<double>& values, BoxLayout format,
-                                         double pixel_offset) {
-  double x = values.x1, y = values.y1, w = values.x2, h = values.y2;
+template <class T>
+DETOPS_INLINE SizedBox<T> sized_box(const Box<T>& values, BoxLayout format, double pixel_offset) {
+  T x = values.x1, y = values.y1, w = values.x2, h = values.y2;
   if (format == BoxLayout::kXyxy) {
     w -= x;
     h -= y;
@@ -34,9 +34,9 @@ DETOPS_INLINE SizedBox<double> sized_box(const Box<double>& values, BoxLayout fo
   }
   w += pixel_offset;
   h += pixel_offset;
-  const Box<double> corners{x, y, x + w, y + h};
-  const bool finite = corners.x2 - corners.x2 == corners.y2 - corners.y2;
-  return {finite ? corners : Box<double>{}, w * h};
+  const T right = x + w, bottom = y + h;
+  const auto finite = right - right == bottom - bottom;
+  return {{finite ? x : T{}, finite ? y : T{}, finite ? right : T{}, finite ? bottom : T{}}, w * h};
 }
 
 // Never NaN. Against a crowd, it is the part of the prediction that the crowd covers.
@@ -56,7 +56,10 @@ struct AreaRange {
   double low, high;
 
   // Both ends are inside, and so is NaN.
-  DETOPS_INLINE bool excludes(double area) const { return (area < low) | (area > high); }
+  template <class T>
+  DETOPS_INLINE auto excludes(T area) const {
+    return (area < low) | (area > high);
+  }
 };
 
 using Slots = uint64_t;
@@ -74,18 +77,23 @@ struct SlotBlock {
 
   DETOPS_INLINE Slots all() const { return first_range_slots * first_threshold_slots; }
 
-  DETOPS_INLINE Slots reached_by(double iou) const {
-    Slots slots = 0;
-    for (int t = 0; t < num_thresholds; ++t) slots |= Slots{iou >= thresholds[t]} << t;
-    return slots * first_threshold_slots;
+  // These two give Slots for each lane of T.
+  template <class T>
+  DETOPS_INLINE BitsOf<T> reached_by(T iou) const {
+    BitsOf<T> slots{};
+    for (int t = 0; t < num_thresholds; ++t) {
+      slots = iou >= thresholds[t] ? slots | first_threshold_slots << t : slots;
+    }
+    return slots;
   }
 
-  DETOPS_INLINE Slots excluding(double area) const {
-    Slots slots = 0;
+  template <class T>
+  DETOPS_INLINE BitsOf<T> excluding(T area) const {
+    BitsOf<T> slots{};
     for (int r = 0; r < num_ranges; ++r) {
-      slots |= Slots{ranges[r].excludes(area)} << r * num_thresholds;
+      slots = ranges[r].excludes(area) ? slots | first_range_slots << r * num_thresholds : slots;
     }
-    return slots * first_range_slots;
+    return slots;
   }
 };
 
@@ -106,9 +114,14 @@ DETOPS_INLINE GroundTruth free_ground_truth(const SlotBlock& block, uint32_t row
   return {crowd ? block.all() : block.excluding(area), 0, row, crowd};
 }
 
-// Where `gt` is a candidate. VOC looks at taken ones too.
+// Where `gt` may be chosen. VOC looks at taken ones too.
+DETOPS_INLINE Slots offered_slots(Matching matching, const GroundTruth& gt) {
+  return matching == Matching::kVoc ? ~Slots{0} : ~gt.taken;
+}
+
+// Where `gt` is a candidate.
 DETOPS_INLINE Slots open_slots(const SlotBlock& block, const GroundTruth& gt, double iou) {
-  return block.reached_by(iou) & (block.matching == Matching::kVoc ? ~Slots{0} : ~gt.taken);
+  return block.reached_by(iou) & offered_slots(block.matching, gt);
 }
 
 constexpr int kTiers = 2;
@@ -140,10 +153,9 @@ DETOPS_INLINE void settle(Verdict& verdict, GroundTruth& gt, Slots slots) {
   if (!gt.crowd) gt.taken |= slots;
 }
 
-// Ends a prediction's turn: a miss does not count against a range that excludes its own area.
-DETOPS_INLINE Verdict final_verdict(const SlotBlock& block, const Verdict& verdict, double area) {
-  return {verdict.true_positive,
-          verdict.ignored | (block.excluding(area) & ~verdict.true_positive)};
+// Ends a prediction's turn: a miss does not count in the slots `excluding` its own area.
+DETOPS_INLINE Verdict final_verdict(const Verdict& verdict, Slots excluding) {
+  return {verdict.true_positive, verdict.ignored | (excluding & ~verdict.true_positive)};
 }
 
 // Bits is Slots, or any narrower part of it.

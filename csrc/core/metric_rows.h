@@ -10,6 +10,18 @@
 
 namespace detops::metrics {
 
+DETOPS_INLINE uint64_t image_key_of(int64_t image) {
+  return static_cast<uint64_t>(image) ^ (uint64_t{1} << 63);
+}
+
+DETOPS_INLINE bool is_dropped(int64_t label, double score) {
+  return (label < 0) | (score != score);
+}
+
+DETOPS_INLINE bool is_on_a_curve(int64_t label, double score, int64_t rank, int64_t largest_cap) {
+  return !is_dropped(label, score) & (rank >= 0) & (rank < largest_cap);
+}
+
 // The label and image of each prediction or ground truth.
 struct Rows {
   int64_t count;
@@ -20,7 +32,7 @@ struct Rows {
   }
 
   DETOPS_INLINE uint64_t image_key(int64_t row) const {
-    return static_cast<uint64_t>(images.at<int64_t>(row * images.stride[0])) ^ uint64_t { 1 } << 63;
+    return image_key_of(images.at<int64_t>(row * images.stride[0]));
   }
 };
 
@@ -35,8 +47,7 @@ struct Predictions : Rows {
   DETOPS_INLINE uint64_t score_key(int64_t row) const { return rank_bits(score(row)); }
 
   DETOPS_INLINE bool is_dropped(int64_t row) const {
-    const double value = score(row);
-    return (label(row) < 0) | (value != value);
+    return metrics::is_dropped(label(row), score(row));
   }
 
   // What `score(row) >= result` must compare with: the cut in the precision of the scores.

@@ -20,6 +20,8 @@ enum class DType : int32_t {
 
 template <class S>
 constexpr DType kDTypeOf = sizeof(S) == 4 ? DType::kFloat32 : DType::kFloat64;
+template <>
+inline constexpr DType kDTypeOf<int64_t> = DType::kInt64;
 
 DETOPS_INLINE constexpr bool is_floating(DType dtype) { return dtype >= DType::kFloat16; }
 

@@ -11,13 +11,8 @@ template <class S>
 DETOPS_INLINE const Box<S>* read_rows(const View& view, int last, int64_t image, int64_t first,
                                       int count, Box<S>* scratch) {
   if (!view) return scratch;
-  const int64_t row_step = view.stride[1], step = view.stride[last];
-  const int64_t offset = image * view.stride[0] + first * row_step;
-  if (row_step == 4 * step) {
-    return reinterpret_cast<const Box<S>*>(read_line(view, offset, step, 4 * count, &scratch->x1));
-  }
-  for (int i = 0; i < count; ++i) scratch[i] = view.box_at<S>(offset + i * row_step, step);
-  return scratch;
+  const int64_t offset = image * view.stride[0] + first * view.stride[1];
+  return read_boxes(view, offset, view.stride[1], view.stride[last], count, scratch);
 }
 
 // For one box per anchor. The source is a copy, which no store to `boxes` can change.

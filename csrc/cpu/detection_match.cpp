@@ -1,129 +1,78 @@
 // detection_match: walk each image's predictions by score, settling up to 64 slots at once.
 #include "cpu/dispatch.h"
-#include "cpu/ground_truths.h"
+#include "cpu/match_turns.h"
 
 namespace detops::cpu::DETOPS_ISA {
 namespace {
 
 using namespace metrics;
+using Problem = DetectionMatchProblem;
 
-struct Candidate {
-  double iou;
-  Slots slots;
-  GroundTruth* gt;
-};
-
-// Each round finds the best candidate for some slots, so there are at most as many as slots.
-Verdict choose(Matching matching, Candidate* candidates, int64_t count) {
-  Verdict verdict{};
-  Slots unsettled = ~Slots{0};
-  for (int tier = 0; tier < kTiers && count;) {
-    Candidate best{-1, 0, nullptr};
-    int64_t kept = 0;
+// The predictions of one image, best first.
+class ImageRows {
+ public:
+  // Reads those of the image that starts at position `begin` of `order`, and ends by `end`.
+  void read(const PlainPredictions preds, const int32_t* ranks, const RowOrder& order,
+            int64_t begin, int64_t end) {
+    const int64_t image = preds.images[order[begin]];
+    int64_t stop = begin;
+    for (; stop < end && preds.images[order[stop]] == image; ++stop) {
+      // Rows that come in no order lie in other cache lines for each column.
+      const uint32_t later = order[min(stop + kPrefetchRows, end - 1)];
+      if (later - order[stop] <= 2 * kPrefetchRows) continue;
+      __builtin_prefetch(preds.images + later);
+      __builtin_prefetch(preds.labels + later);
+      __builtin_prefetch(preds.scores + later);
+      __builtin_prefetch(ranks + later);
+    }
+    const int64_t count = size_ = stop - begin;
+    rows_.reserve(count);
+    scores_.reserve(count);
+    keys_.reserve(count);
+    spare_.reserve(count);
+    Row* __restrict const rows = rows_.data();
+    double* __restrict const scores = scores_.data();
+    uint64_t* __restrict const keys = keys_.data();
     for (int64_t i = 0; i < count; ++i) {
-      const Candidate next = candidates[i];
-      if (!(next.slots & unsettled)) continue;
-      candidates[kept++] = next;
-      const Slots slots = next.slots & unsettled & tier_slots(matching, *next.gt, tier);
-      if (slots &&
-          (!best.gt || is_closer(matching, next.iou, next.gt->row, best.iou, best.gt->row))) {
-        best = {next.iou, slots, next.gt};
-      }
+      const uint32_t row = order[begin + i];
+      rows[i] = {row, static_cast<int32_t>(preds.labels[row])};
+      scores[i] = preds.scores[row];
+      keys[i] = i;
     }
-    count = kept;
-    if (best.gt) {
-      settle(verdict, *best.gt, best.slots);
-      unsettled &= ~best.slots;
-    } else {
-      ++tier;
-    }
+    sort_rows(keys_.data(), spare_.data(), count, Pool{},
+              [scores = scores_.data()](uint32_t i) { return rank_bits(scores[i]); });
   }
-  return verdict;
-}
 
-// A prediction whose class has the ground truths [gt_begin, gt_end) in its image.
-struct Turn {
-  SizedBox<double> box;
-  int64_t row;
-  int32_t gt_begin, gt_end;
+  struct Row {
+    uint32_t number;
+    int32_t label;
+  };
+
+  DETOPS_INLINE int64_t size() const { return size_; }
+  DETOPS_INLINE Row operator[](int64_t place) const { return rows_[key_index(keys_[place])]; }
+
+ private:
+  int64_t size_ = 0;
+  Buffer<Row> rows_;
+  Buffer<double> scores_;
+  Buffer<uint64_t> keys_, spare_;
 };
-
-DETOPS_INLINE void take_turn(const SlotBlock& block, const Turn& turn, const GroundTruths& gts,
-                             Candidate* candidates, Verdict* verdicts) {
-  int64_t count = 0;
-  gts.search(turn.gt_begin, turn.gt_end, turn.box, block.lowest_threshold,
-             [&](int64_t i, double iou) {
-               candidates[count] = {iou, open_slots(block, gts[i], iou), &gts[i]};
-               count += candidates[count].slots != 0;
-             });
-  if (count == 0) return;
-  Verdict verdict{};
-  if (count == 1) {
-    settle(verdict, *candidates->gt, candidates->slots);
-  } else {
-    verdict = choose(block.matching, candidates, count);
-  }
-  verdicts[turn.row] = final_verdict(block, verdict, turn.box.area);
-}
-
-// How many positions from `begin` on `holds`, in steps that grow with the logarithm of the answer.
-template <class Predicate>
-DETOPS_INLINE int64_t run_length(int64_t begin, int64_t end, Predicate holds) {
-  int64_t known = 1;
-  while (begin + 2 * known <= end && holds(begin + 2 * known - 1)) known *= 2;
-  return first_failing(begin + known, min(begin + 2 * known, end), holds) - begin;
-}
 
 // What one class has in the image at hand.
 struct Group {
   int32_t gt_begin, gt_end, predictions;
 };
 
-// Rows that come in no order each lie in four cache lines of their own.
-class RowPrefetcher {
- public:
-  static constexpr int64_t kAhead = 12;
-
-  DETOPS_INLINE RowPrefetcher(const DetectionMatchProblem& problem, const Verdict* verdicts)
-      : columns_{of(problem.pred_boxes),
-                 of(problem.preds.labels),
-                 {problem.rank, sizeof(int32_t)},
-                 {verdicts, sizeof(Verdict)}} {}
-
-  DETOPS_INLINE void fetch(int64_t current, int64_t row) const {
-    if (row > current - kNear && row < current + kNear) return;
-#pragma GCC unroll 4
-    for (const Column& column : columns_) {
-      __builtin_prefetch(static_cast<const char*>(column.start) + row * column.step);
-    }
-  }
-
- private:
-  static constexpr int64_t kNear = 256;
-
-  struct Column {
-    const void* start;
-    int64_t step;
-  };
-
-  static DETOPS_INLINE Column of(const View& view) {
-    return {view.data, view.stride[0] * element_bytes(view.dtype)};
-  }
-
-  const Column columns_[4];
-};
-
 // Classes do not interact, so a table of their groups spares a sort by class. It is left as found.
-void match_images(const DetectionMatchProblem problem, const SlotBlock& block,
-                  const RowOrder& order, int64_t begin, int64_t end, const GroundTruths& gts,
-                  Group* __restrict groups, Verdict* __restrict verdicts) {
-  const Predictions& preds = problem.preds;
-  const RowPrefetcher prefetcher(problem, verdicts);
-  Buffer<Candidate> candidates;
-  Buffer<int32_t> labels;
-  Buffer<Turn> turns;
-  int64_t gt_end = 0;
-  while (begin < end) {
+void match_images(const Problem& problem, const PlainPredictions preds, const RowOrder& order,
+                  int64_t begin, int64_t end, const GroundTruths& gts, Group* __restrict groups,
+                  Turns& turns) {
+  int32_t* const ranks = problem.rank;
+  const int64_t max_det = problem.max_det;
+  ImageRows rows;
+  Turns::Turn waiting[Turns::kBatch];
+  int64_t num_waiting = 0, gt_end = 0;
+  for (; begin < end; begin += rows.size()) {
     const uint64_t image = preds.image_key(order[begin]);
     const auto is_earlier = [&](int64_t i) { return gts.image_key(i) < image; };
     const bool skips = gt_end < gts.size() && is_earlier(gt_end);
@@ -133,58 +82,117 @@ void match_images(const DetectionMatchProblem problem, const SlotBlock& block,
       group.gt_begin = group.gt_end ? group.gt_begin : gt_end;
       group.gt_end = gt_end + 1;
     }
-    candidates.reserve(gt_end - gt_begin);
 
-    // The first pass ranks the rows, and settles all those whose class has no object.
-    const int64_t count =
-        run_length(begin, end, [&](int64_t i) { return preds.image_key(order[i]) == image; });
-    labels.reserve(count);
-    turns.reserve(count);
-    int64_t num_turns = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t row = order[begin + i];
-      prefetcher.fetch(row, order[min(begin + i + RowPrefetcher::kAhead, end - 1)]);
-      Group& group = groups[labels[i] = preds.label(row)];
-      const bool counts = (problem.rank[row] = group.predictions++) < problem.max_det;
-      Turn& turn = turns[num_turns];
-      turn = {problem.box(problem.pred_boxes, row), row, group.gt_begin, group.gt_end};
-      verdicts[row] = counts ? final_verdict(block, {}, turn.box.area) : uncounted_verdict();
-      num_turns += counts & (group.gt_end > 0);
+    rows.read(preds, ranks, order, begin, end);
+    for (int64_t place = 0, count = rows.size(); place < count; ++place) {
+      const auto [row, label] = rows[place];
+      Group& group = groups[label];
+      const bool counts = (ranks[row] = group.predictions++) < max_det;
+      waiting[num_waiting] = {row, group.gt_begin, group.gt_end};
+      num_waiting += counts & (group.gt_end > 0);
+      if (num_waiting < Turns::kBatch) continue;
+      turns.play(waiting, num_waiting);
+      num_waiting = 0;
     }
-    for (int64_t i = 0; i < num_turns; ++i)
-      take_turn(block, turns[i], gts, candidates.data(), verdicts);
 
-    begin += count;
-    for (int64_t i = 0; i < count; ++i) groups[labels[i]] = {};
+    for (int64_t place = 0, count = rows.size(); place < count; ++place) {
+      groups[rows[place].label].predictions = 0;
+    }
     for (int64_t i = gt_begin; i < gt_end; ++i) groups[gts.label(i)] = {};
   }
+  turns.play(waiting, num_waiting);
 }
 
-// Turns each row's masks into one byte per slot, eight slots at a time so that lanes stay narrow.
-void write_outcomes(const DetectionMatchProblem& problem, const SlotBlock& block,
-                    const Verdict* verdicts, int64_t begin, int64_t end) {
-  constexpr int64_t kTile = 1024;
-  uint8_t true_positive[kTile], ignored[kTile];
-  for (; begin < end; begin += kTile) {
-    const int64_t count = min(kTile, end - begin);
-    for (int slot = 0; slot < block.num_ranges * block.num_thresholds; ++slot) {
-      for (int64_t i = 0; slot % 8 == 0 && i < count; ++i) {
-        true_positive[i] = verdicts[begin + i].true_positive >> slot;
-        ignored[i] = verdicts[begin + i].ignored >> slot;
+// The final verdicts of consecutive rows, and their bytes of `outcome`.
+class OutcomeTile {
+ public:
+  static constexpr int64_t kRows = 1024;
+
+  OutcomeTile(const Problem& problem, const SlotBlock& block, int64_t begin, int64_t count)
+      : problem_(problem), block_(block), begin_(begin), count_(count) {}
+
+  void write(const Verdicts& verdicts) {
+    judge_as_misses();
+    redeem_tickets(verdicts);
+    write_bytes();
+  }
+
+ private:
+  void judge_as_misses() {
+    using V = Vec<double>;
+    constexpr int kStage = 64;
+    const View boxes = problem_.pred_boxes;
+    Box<double> scratch[kStage];
+    for (int64_t first = 0; first < count_; first += kStage) {
+      const int64_t size = min<int64_t>(kStage, count_ - first);
+      const Box<double>* stage = read_boxes(boxes, (begin_ + first) * boxes.stride[0],
+                                            boxes.stride[0], boxes.stride[1], size, scratch);
+      for (int64_t i = 0; i < size; i += kLanes<double>) {
+        const V area =
+            sized_box(load_boxes(stage + i, size - i), problem_.box_format, problem_.pixel_offset)
+                .area;
+        store(excluded_ + first + i, block_.excluding(area));
       }
-      const int64_t range = block.first_range + slot / block.num_thresholds;
-      const int64_t threshold = block.first_threshold + slot % block.num_thresholds;
+    }
+    const int32_t* ranks = problem_.rank + begin_;
+    const int64_t max_det = problem_.max_det;
+    for (int64_t i = 0; i < count_; ++i) {
+      const bool counts = (ranks[i] >= 0) & (ranks[i] < max_det);
+      const Verdict verdict = counts ? final_verdict({}, excluded_[i]) : uncounted_verdict();
+      true_positive_[i] = verdict.true_positive;
+      ignored_[i] = verdict.ignored;
+    }
+  }
+
+  void redeem_tickets(const Verdicts& verdicts) {
+    int32_t* ranks = problem_.rank + begin_;
+    uint32_t holders[kRows];
+    int64_t size = 0, row = 0;
+    for (; row + kLanes<int32_t> <= count_; row += kLanes<int32_t>) {
+      size += store_lanes(holders + size, lane_numbers<uint32_t>() + static_cast<uint32_t>(row),
+                          lanes_where(load(ranks + row) < Verdicts::kLowestRank));
+    }
+    for (; row < count_; ++row) {
+      if (ranks[row] < Verdicts::kLowestRank) holders[size++] = row;
+    }
+    for (int64_t k = 0; k < size; ++k) __builtin_prefetch(&verdicts[ranks[holders[k]]]);
+    for (int64_t k = 0; k < size; ++k) {
+      const int64_t i = holders[k];
+      const Verdicts::Entry& entry = verdicts[ranks[i]];
+      const Verdict verdict = final_verdict(entry.verdict, excluded_[i]);
+      ranks[i] = entry.rank;
+      true_positive_[i] = verdict.true_positive;
+      ignored_[i] = verdict.ignored;
+    }
+  }
+
+  // Eight slots at a time, so that lanes stay narrow.
+  void write_bytes() const {
+    const int64_t count = count_;
+    uint8_t true_positive[kRows], ignored[kRows];
+    for (int slot = 0; slot < block_.num_ranges * block_.num_thresholds; ++slot) {
+      for (int64_t i = 0; slot % 8 == 0 && i < count; ++i) {
+        true_positive[i] = true_positive_[i] >> slot;
+        ignored[i] = ignored_[i] >> slot;
+      }
+      const int64_t range = block_.first_range + slot / block_.num_thresholds;
+      const int64_t threshold = block_.first_threshold + slot % block_.num_thresholds;
       uint8_t* __restrict outcome =
-          problem.outcome + (range * problem.num_thresholds + threshold) * problem.preds.count;
+          problem_.outcome + begin_ +
+          (range * problem_.num_thresholds + threshold) * problem_.preds.count;
       for (int64_t i = 0; i < count; ++i) {
-        outcome[begin + i] = outcome_in(true_positive[i], ignored[i], slot % 8);
+        outcome[i] = outcome_in(true_positive[i], ignored[i], slot % 8);
       }
     }
   }
-}
 
-void count_ground_truths(const DetectionMatchProblem& problem, const SlotBlock& block,
-                         const GroundTruths& gts) {
+  const Problem& problem_;
+  const SlotBlock& block_;
+  const int64_t begin_, count_;
+  alignas(kVectorBytes) Slots excluded_[kRows], true_positive_[kRows], ignored_[kRows];
+};
+
+void count_ground_truths(const Problem& problem, const SlotBlock& block, const GroundTruths& gts) {
   int64_t* counts = problem.num_gt + block.first_range * problem.num_classes;
   for (int64_t i = 0; i < block.num_ranges * problem.num_classes; ++i) counts[i] = 0;
   for (int64_t i = 0; i < gts.size(); ++i) {
@@ -198,40 +206,39 @@ void count_ground_truths(const DetectionMatchProblem& problem, const SlotBlock& 
 }  // namespace
 
 template <>
-void solve(const DetectionMatchProblem& problem, const Pool& pool) {
-  const Predictions& preds = problem.preds;
+void solve(const Problem& problem, const Pool& pool) {
+  const int64_t count = problem.preds.count;
+  const PredictionColumns columns(problem.preds, pool);
+  const PlainPredictions preds = columns.plain();
   RowOrder order(
-      preds.count, pool, [preds](int64_t row) { return !preds.is_dropped(row); },
-      [preds](int64_t row) { return preds.label(row); });
+      count, pool, [preds](int64_t row) { return !preds.is_dropped(row); },
+      [preds](int64_t row) { return preds.labels[row]; });
   GroundTruths gts(problem, pool);
   *problem.largest_labels = {order.largest_label(), gts.largest_label()};
   const int64_t largest_label = max(order.largest_label(), gts.largest_label());
   if (largest_label >= problem.num_classes) return;
 
-  order.sort(
-      0, order.chosen(), pool, [preds](uint32_t row) { return preds.image_key(row); },
-      [preds](uint32_t row) { return preds.score_key(row); });
+  order.sort(0, order.chosen(), pool, [preds](uint32_t row) { return preds.image_key(row); });
   const Parts parts(order.chosen(), pool);
   int64_t cuts[kMaxParts + 1];
   cut_between_runs(parts, cuts, [&](int64_t i) { return preds.image_key(order[i]); });
+  for (int64_t i = order.chosen(); i < count; ++i) problem.rank[order[i]] = -1;
 
-  const Buffer<Verdict> verdicts(preds.count);
-  for (int64_t i = order.chosen(); i < preds.count; ++i) {
-    problem.rank[order[i]] = -1;
-    verdicts[order[i]] = uncounted_verdict();
-  }
   for_each_slot_block(problem, [&](const SlotBlock& block) {
     gts.reset(block, pool);
     if (block.first_threshold == 0) count_ground_truths(problem, block, gts);
+    Verdicts verdicts(count);
     parallel_tasks(pool, parts.size, [&](int64_t part) {
       if (cuts[part] == cuts[part + 1]) return;
       Buffer<Group> groups;
       groups.assign(largest_label + 1, {});
-      match_images(problem, block, order, cuts[part], cuts[part + 1], gts, groups.data(),
-                   verdicts.data());
+      Turns turns(problem, block, gts, verdicts);
+      match_images(problem, preds, order, cuts[part], cuts[part + 1], gts, groups.data(), turns);
     });
-    parallel_ranges(pool, preds.count, 2 * kRowsPerPart, [&](int64_t begin, int64_t end) {
-      write_outcomes(problem, block, verdicts.data(), begin, end);
+    parallel_ranges(pool, count, 2 * kRowsPerPart, [&](int64_t begin, int64_t end) {
+      for (; begin < end; begin += OutcomeTile::kRows) {
+        OutcomeTile(problem, block, begin, min(OutcomeTile::kRows, end - begin)).write(verdicts);
+      }
     });
   });
 }

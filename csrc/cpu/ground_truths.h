@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/detection_match_problem.h"
+#include "cpu/column.h"
 #include "cpu/row_order.h"
 
 namespace detops::cpu::DETOPS_ISA {
@@ -10,18 +11,20 @@ class GroundTruths {
  public:
   GroundTruths(const DetectionMatchProblem& problem, const Pool& pool)
       : problem_(problem),
+        labels_(problem.gts.labels, problem.gts.count, pool),
+        images_(problem.gts.images, problem.gts.count, pool),
         order_(
             problem.gts.count, pool,
-            [gts = problem.gts](int64_t row) { return gts.label(row) >= 0; },
-            [gts = problem.gts](int64_t row) { return gts.label(row); }),
+            [labels = labels_.data()](int64_t row) { return labels[row] >= 0; },
+            [labels = labels_.data()](int64_t row) { return labels[row]; }),
         size_(order_.chosen()),
         stride_(size_ + kLanes<double>),
         columns_(kColumns * stride_),
         states_(size_) {
-    const metrics::Rows& gts = problem.gts;
     order_.sort(
-        0, size_, pool, [gts](uint32_t row) { return gts.image_key(row); },
-        [gts](uint32_t row) -> uint64_t { return gts.label(row); });
+        0, size_, pool,
+        [images = images_.data()](uint32_t row) { return metrics::image_key_of(images[row]); },
+        [labels = labels_.data()](uint32_t row) -> uint64_t { return labels[row]; });
     for (int64_t first = 0; first + kLargeGroup < size_; first += kLargeGroup / 2) {
       if (!same_group(first, first + kLargeGroup / 2)) continue;
       const int64_t begin =
@@ -35,14 +38,20 @@ class GroundTruths {
 
   DETOPS_INLINE int64_t size() const { return size_; }
   DETOPS_INLINE int64_t largest_label() const { return order_.largest_label(); }
-  DETOPS_INLINE int64_t label(int64_t i) const { return problem_.gts.label(order_[i]); }
-  DETOPS_INLINE uint64_t image_key(int64_t i) const { return problem_.gts.image_key(order_[i]); }
+  DETOPS_INLINE int64_t label(int64_t i) const { return labels_.data()[order_[i]]; }
+  DETOPS_INLINE uint64_t image_key(int64_t i) const {
+    return metrics::image_key_of(images_.data()[order_[i]]);
+  }
   DETOPS_INLINE metrics::GroundTruth& operator[](int64_t i) const { return states_[i]; }
 
   // Frees every ground truth, for the matching of `block`.
   void reset(const metrics::SlotBlock& block, const Pool& pool) {
     parallel_ranges(pool, size_, kRowsPerPart, [&](int64_t begin, int64_t end) {
+      const RowPrefetcher prefetchers[] = {RowPrefetcher(problem_.gt_boxes),
+                                           RowPrefetcher(problem_.gt_crowd),
+                                           RowPrefetcher(problem_.gt_area)};
       for (int64_t i = begin; i < end; ++i) {
+        for (const auto& prefetch : prefetchers) prefetch(order_[min(i + kPrefetchRows, end - 1)]);
         const auto box = problem_.box(problem_.gt_boxes, order_[i]);
         states_[i] = problem_.ground_truth(block, order_[i], box.area);
         const double crowd = metrics::has_crowd_iou(block.matching, states_[i].crowd);
@@ -55,7 +64,8 @@ class GroundTruths {
     if (has_large_group_) build_tree();
   }
 
-  // Calls `found(i, iou)` for each i in the group [begin, end) whose IoU is at least `lowest`.
+  // Calls `found(first, ious, lanes)` on vectors of the group [begin, end), where `lanes` are those
+  // whose IoU is at least `lowest`. All such ground truths are reported once.
   template <class Found>
   DETOPS_INLINE void search(int64_t begin, int64_t end, const metrics::SizedBox<double>& pred,
                             double lowest, const Found& found) const {
@@ -130,12 +140,12 @@ class GroundTruths {
       const auto column = [&](int c) { return load(&columns_[c * stride_ + i]); };
       const metrics::SizedBox<V> gts{{column(0), column(1), column(2), column(3)}, column(4)};
       const V ious = metrics::match_iou(preds, gts, column(5) != 0);
-      uint32_t lanes = lanes_where(ious >= lowest) & first_lanes<double>(end - i);
-      for (; lanes; lanes &= lanes - 1) found(i + lowest_lane(lanes), ious[lowest_lane(lanes)]);
+      found(i, ious, lanes_where(ious >= lowest) & first_lanes<double>(end - i));
     }
   }
 
   const DetectionMatchProblem& problem_;
+  Column<int64_t> labels_, images_;
   RowOrder order_;
   int64_t size_, stride_;
   Buffer<double> columns_;  // corners, area, and whether the IoU is a crowd's

@@ -29,7 +29,9 @@ class OutcomeBits {
         }
       });
       parallel_ranges(pool, words_, kWordsPerTask, [&](int64_t begin, int64_t end) {
-        for (int64_t word = begin; word < end; ++word) spread(packed.data(), slot, slots, word);
+        for (; begin < end; begin += kTile / 64) {
+          spread(packed.data(), slot, slots, begin, min(kTile / 64, end - begin));
+        }
       });
     }
   }
@@ -59,7 +61,11 @@ class OutcomeBits {
                   threshold = slot % problem_.num_thresholds;
     const uint8_t* line = outcome.as<uint8_t>() + range * outcome.stride[0] +
                           threshold * outcome.stride[1] + begin * outcome.stride[2];
-    if (outcome.stride[2] == 1) return line;
+    if (outcome.stride[2] == 1) {
+      // More lines are read in turn than the processor follows by itself.
+      for (int64_t j = 0; j < count; j += 64) __builtin_prefetch(line + kTile + j);
+      return line;
+    }
     for (int64_t j = 0; j < count; ++j) scratch[j] = line[j * outcome.stride[2]];
     return scratch;
   }
@@ -100,27 +106,20 @@ class OutcomeBits {
     }
   }
 
-  // The bits for which `test`, given a vector of the 64 values, yields a negative lane.
-  template <class Test>
-  DETOPS_INLINE static uint64_t bits_where(const int32_t* values, Test test) {
-    uint64_t bits = 0;
-#pragma GCC unroll 16
-    for (int i = 0; i < 64; i += kLanes<int32_t>) {
-      bits |= uint64_t{lanes_where(test(load(values + i)))} << i;
-    }
-    return bits;
-  }
-
-  DETOPS_INLINE void spread(const uint32_t* packed, int64_t first_slot, int64_t slots,
-                            int64_t word) const {
-    int32_t rows[64] = {};
+  // Fills `words` words of the slots' sets, from `word` on.
+  void spread(const uint32_t* packed, int64_t first_slot, int64_t slots, int64_t word,
+              int64_t words) const {
+    alignas(64) uint32_t rows[kTile];
+    alignas(64) uint8_t quarter[kTile];
     const int64_t* order = problem_.order + 64 * word;
-    for (int64_t i = 0; i < min<int64_t>(64, count_ - 64 * word); ++i) rows[i] = packed[order[i]];
-    uint64_t* __restrict sets = &sets_[2 * first_slot * words_ + word];
+    const int64_t size = 64 * words, known = min(size, count_ - 64 * word);
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < known; ++i) rows[i] = packed[order[i]];
+    for (int64_t i = known; i < size; ++i) rows[i] = 0;
     for (int bit = 0; bit < 2 * slots; ++bit) {
-      sets[bit * words_] = bits_where(rows, [bit](Vec<int32_t> values) {
-        return (Vec<int32_t>)((Vec<uint32_t>)values << (31 - bit)) >> 31;
-      });
+      for (int64_t i = 0; bit % 8 == 0 && i < size; ++i) quarter[i] = rows[i] >> bit;
+      uint64_t* __restrict set = &sets_[(2 * first_slot + bit) * words_ + word];
+      for (int64_t i = 0; i < words; ++i) set[i] = bit_of_each_byte(quarter + 64 * i, bit % 8);
     }
   }
 

@@ -11,9 +11,10 @@ constexpr int64_t kMaxParts = 64;
 
 // `count` rows in parts that are worth a task each.
 struct Parts {
-  DETOPS_INLINE Parts(int64_t count, const Pool& pool)
+  DETOPS_INLINE Parts(int64_t count, const Pool& pool, int64_t most = kMaxParts)
       : rows(count),
-        size(pool.threads == 1 ? 1 : clamp<int64_t>(count / kRowsPerPart, 1, kMaxParts)) {}
+        size(pool.threads == 1 ? 1
+                               : clamp<int64_t>(min(count / kRowsPerPart, most), 1, kMaxParts)) {}
   DETOPS_INLINE int64_t begin(int64_t part) const { return rows * part / size; }
   int64_t rows, size;
 };
@@ -40,15 +41,16 @@ struct Extent {
 template <class Field>
 DETOPS_INLINE Extent read_field(const uint64_t* keys, uint64_t* __restrict values, int64_t begin,
                                 int64_t end, const Field field) {
-  uint64_t previous = field(key_index(keys[max<int64_t>(begin - 1, 0)]));
-  Extent extent{previous, previous, 0, true};
-  for (int64_t i = begin; i < end; ++i) {
-    const uint64_t value = values[i] = field(key_index(keys[i]));
-    extent = {min(extent.low, value), max(extent.high, value), extent.varying | (value ^ previous),
-              static_cast<bool>(extent.ascending & (previous <= value))};
-    previous = value;
+  for (int64_t i = begin; i < end; ++i) values[i] = field(key_index(keys[i]));
+  const uint64_t before = field(key_index(keys[max<int64_t>(begin - 1, 0)]));
+  uint64_t low = values[begin], high = low, varying = low ^ before, descents = low < before;
+  for (int64_t i = begin + 1; i < end; ++i) {
+    low = min(low, values[i]);
+    high = max(high, values[i]);
+    varying |= values[i] ^ before;
+    descents += values[i] < values[i - 1];
   }
-  return extent;
+  return {low, high, varying, descents == 0};
 }
 
 // How many of a field's leading bits to sort at once: enough to leave few rows tied.
@@ -68,6 +70,40 @@ DETOPS_INLINE bool in_order(uint32_t a, uint32_t b, const Fields&... fields) {
   };
   static_cast<void>((ties(fields) && ...));
   return ascends;
+}
+
+// Calls `sort(first, size)` on each run of keys with equal upper halves, unless all its neighbours
+// `may_stand`. Most do, which is cheaper to see than to sort.
+template <class MayStand, class Sort>
+DETOPS_INLINE void for_each_unsorted_run(const uint64_t* keys, int64_t begin, int64_t end,
+                                         const MayStand may_stand, const Sort& sort) {
+  constexpr int64_t kTile = 256;
+  const auto tied = [keys](int64_t a, int64_t b) {
+    return !((keys[a] ^ keys[b]) >> kKeyIndexBits);
+  };
+  // Listing the ties first spares a branch that cannot be predicted. `begin` skips what is sorted.
+  for (int64_t tile = begin; tile + 1 < end; tile = max(tile + kTile, begin)) {
+    uint64_t ties[kTile + kLanes<uint64_t>];
+    int64_t count = 0, i = tile;
+    const int64_t last = min(tile + kTile, end - 1);
+    for (; i + kLanes<uint64_t> <= last; i += kLanes<uint64_t>) {
+      const auto difference = (load(keys + i) ^ load(keys + i + 1)) >> kKeyIndexBits;
+      count +=
+          store_lanes(ties + count, lane_numbers<uint64_t>() + i, lanes_where(difference == 0));
+    }
+    for (; i < last; ++i) {
+      ties[count] = i;
+      count += tied(i, i + 1);
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      int64_t first = ties[k], stop = first + 2;
+      if (first < begin || may_stand(key_index(keys[first]), key_index(keys[first + 1]))) continue;
+      while (first > begin && tied(first - 1, first)) --first;
+      while (stop < end && tied(first, stop)) ++stop;
+      sort(first, stop - first);
+      begin = stop;
+    }
+  }
 }
 
 // Sorts keys whose indices ascend by `field(index)`, ties by the `others` in turn, and what is
@@ -106,21 +142,14 @@ void sort_rows(uint64_t* keys, uint64_t* spare, int64_t count, const Pool& pool,
     }
   };
   const auto sort_ties = [&](int64_t begin, int64_t end, const Pool& threads) {
-    for (int64_t first = begin, i = begin; i + 1 < end; ++i) {
-      if ((keys[i] ^ keys[i + 1]) >> kKeyIndexBits) {
-        first = i + 1;
-        continue;
-      }
-      // Most ties already stand as they should, which is cheaper to see than to sort.
-      if (in_order(key_index(keys[i]), key_index(keys[i + 1]), field, others...)) continue;
-      while (i + 1 < end && !((keys[first] ^ keys[i + 1]) >> kKeyIndexBits)) ++i;
+    const auto may_stand = [=](uint32_t a, uint32_t b) { return in_order(a, b, field, others...); };
+    for_each_unsorted_run(keys, begin, end, may_stand, [&](int64_t first, int64_t size) {
       if (shift > constant_bits) {
-        sort_rows(keys + first, spare + first, i + 1 - first, threads, field, others...);
+        sort_rows(keys + first, spare + first, size, threads, field, others...);
       } else if constexpr (sizeof...(others) > 0) {
-        sort_rows(keys + first, spare + first, i + 1 - first, threads, others...);
+        sort_rows(keys + first, spare + first, size, threads, others...);
       }
-      first = i + 1;
-    }
+    });
   };
   if (parts.size == 1) {
     make_keys(0, count);

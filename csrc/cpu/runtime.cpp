@@ -76,6 +76,18 @@ class BlockCache {
 
 thread_local BlockCache cache;
 
+// glibc keeps freed memory for reuse only up to twice the largest block, under 32 MiB, that it has
+// seen freed. A call with several outputs exceeds that, and would fault in all its pages each time.
+// Freeing one untouched block moves the limit to where any tensor of that size would.
+void let_malloc_reuse_large_blocks() {
+#ifdef __GLIBC__
+  static std::atomic<bool> done{false};
+  if (done.exchange(true, std::memory_order_relaxed)) return;
+  void* volatile block = std::malloc((32 << 20) - (128 << 10));
+  std::free(block);
+#endif
+}
+
 }  // namespace
 
 void run_tasks(const Pool& pool, int64_t count, void (*task)(const void*, int64_t),
@@ -109,7 +121,9 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
   const uintptr_t start = reinterpret_cast<uintptr_t>(memory);
   const uintptr_t begin = (start + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = (start + bytes) & ~(kHugePage - 1);
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin >= end) return;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  let_malloc_reuse_large_blocks();
 #endif
 }
 

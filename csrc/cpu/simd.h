@@ -58,6 +58,17 @@ DETOPS_INLINE Vec<S> load(const S* values) {
   return vector;
 }
 
+DETOPS_INLINE Vec<int64_t> load_widened(const int32_t* values) {
+#if defined(__AVX512F__)
+  return (Vec<int64_t>)_mm512_maskz_cvtepi32_epi64(0xff,
+                                                   _mm256_loadu_si256((const __m256i*)values));
+#elif defined(__AVX2__)
+  return (Vec<int64_t>)_mm256_cvtepi32_epi64(_mm_loadu_si128((const __m128i*)values));
+#else
+  return Vec<int64_t>{values[0], values[1]};
+#endif
+}
+
 template <class S, class V>
 DETOPS_INLINE void store(S* values, V vector) {
   static_assert(sizeof(vector[0]) == sizeof(S));
@@ -86,6 +97,28 @@ DETOPS_INLINE uint32_t lanes_where(Mask mask) {
   uint32_t lanes = 0;
   for (int i = 0; i < (kNarrow ? 4 : 2); ++i) lanes |= mask[i] & (1u << i);
   return lanes;
+#endif
+}
+
+// Bit i of the result is bit `bit` of the i-th of 64 bytes.
+DETOPS_INLINE uint64_t bit_of_each_byte(const uint8_t* bytes, int bit) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi8_mask(_mm512_loadu_si512(bytes), _mm512_set1_epi8(1 << bit));
+#else
+  uint64_t bits = 0;
+#if defined(__AVX2__)
+  for (int i = 0; i < 64; i += 32) {
+    const __m256i on_top = _mm256_slli_epi16((__m256i)load(bytes + i), 7 - bit);
+    bits |= uint64_t{static_cast<uint32_t>(_mm256_movemask_epi8(on_top))} << i;
+  }
+#else
+  for (int i = 0; i < 64; i += 8) {
+    uint64_t eight;
+    __builtin_memcpy(&eight, bytes + i, sizeof(eight));
+    bits |= (eight >> bit & 0x0101010101010101) * 0x0102040810204080 >> 56 << i;
+  }
+#endif
+  return bits;
 #endif
 }
 
@@ -119,6 +152,22 @@ DETOPS_INLINE Vec<S> load_first(const S* values, int64_t count, S fill) {
     if (i < count) vector[i] = values[i];
   }
   return vector;
+#endif
+}
+
+// Half as many pairs of values as there are lanes. Pair i is `values[2 * indices[i]]` and the next.
+DETOPS_INLINE Vec<double> load_pairs(const double* values, const int64_t* indices) {
+#ifdef __AVX2__
+  const auto two = [=](int i) {
+    return _mm256_loadu2_m128d(values + 2 * indices[i + 1], values + 2 * indices[i]);
+  };
+#endif
+#if defined(__AVX512F__)
+  return _mm512_maskz_insertf64x4(0xff, _mm512_castpd256_pd512(two(0)), two(2), 1);
+#elif defined(__AVX2__)
+  return two(0);
+#else
+  return load(values + 2 * indices[0]);
 #endif
 }
 
@@ -249,6 +298,10 @@ DETOPS_INLINE const S* read_line(const View& view, int64_t offset, int64_t step,
       for (; i < count; ++i) scratch[i] = values[2 * i];
     }
     for (; i < count; ++i) scratch[i] = values[i * step];
+  } else if (step == 1 && view.dtype == DType::kFloat32) {
+    for (; i < count; ++i) scratch[i] = view.as<float>()[offset + i];
+  } else if (step == 1 && view.dtype == DType::kInt32) {
+    for (; i < count; ++i) scratch[i] = view.as<int32_t>()[offset + i];
   } else if (step == 1 && view.dtype == DType::kBFloat16) {
     for (; i < count; ++i) scratch[i] = widen_bfloat16(view.as<uint16_t>()[offset + i]);
   } else if (step == 1 && view.dtype == DType::kFloat16) {
@@ -262,6 +315,17 @@ DETOPS_INLINE const S* read_line(const View& view, int64_t offset, int64_t step,
     for (; i < count; ++i) scratch[i] = widen_float16(halves[i]);
   }
   for (; i < count; ++i) scratch[i] = view.at<S>(offset + i * step);
+  return scratch;
+}
+
+// Likewise `count` boxes, `row_step` apart, whose values are `step` apart.
+template <class S>
+DETOPS_INLINE const Box<S>* read_boxes(const View& view, int64_t offset, int64_t row_step,
+                                       int64_t step, int64_t count, Box<S>* scratch) {
+  if (row_step == 4 * step) {
+    return reinterpret_cast<const Box<S>*>(read_line(view, offset, step, 4 * count, &scratch->x1));
+  }
+  for (int64_t i = 0; i < count; ++i) scratch[i] = view.box_at<S>(offset + i * row_step, step);
   return scratch;
 }
 

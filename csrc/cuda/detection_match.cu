@@ -101,8 +101,8 @@ struct ListCandidates {
     list.count = count;
     const uint32_t row = table.pred_rows[i];
     const bool counts = !table.problem.preds.is_dropped(row) && pred.rank < table.problem.max_det;
-    table.verdicts[row] =
-        counts ? metrics::final_verdict(block, {}, box.area) : metrics::uncounted_verdict();
+    table.verdicts[row] = counts ? metrics::final_verdict({}, block.excluding(box.area))
+                                 : metrics::uncounted_verdict();
   }
 };
 

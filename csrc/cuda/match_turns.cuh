@@ -120,7 +120,8 @@ class ShortTurn {
       if (won.reserved) table.states[won.index].taken = won.gt.taken;
       unsettled &= ~slots;
     }
-    table.verdicts[table.pred_rows[position]] = metrics::final_verdict(block, verdict, area_);
+    table.verdicts[table.pred_rows[position]] =
+        metrics::final_verdict(verdict, block.excluding(area_));
   }
 
  private:
@@ -165,7 +166,8 @@ DETOPS_DEVICE void take_long_turn(const MatchTable& table, const metrics::SlotBl
     __syncthreads();
   }
   if (threadIdx.x > 0) return;
-  table.verdicts[table.pred_rows[position]] = metrics::final_verdict(block, verdict, box.area);
+  table.verdicts[table.pred_rows[position]] =
+      metrics::final_verdict(verdict, block.excluding(box.area));
 }
 
 // A block owns whole groups, about kTurnThreads predictions, and a thread one prediction at a time.
