@@ -23,7 +23,9 @@ def differentiable(
     Options that are their `defaults` are left out of eager calls, as each is parsed anew.
     """
 
-    def setup_context(ctx: Any, inputs: Tensors, keyword_only_inputs: Any, output: Any) -> None:
+    def setup_context(
+        ctx: Any, inputs: Tensors, output: Any, keyword_only_inputs: Any = None
+    ) -> None:
         ctx.options = keyword_only_inputs
         save(ctx, inputs, output)
 
@@ -45,7 +47,7 @@ def differentiable(
     def forward(ctx: Any, *inputs: Any) -> Any:
         *tensors, options = inputs
         output = run(tensors, options)
-        setup_context(ctx, tensors, options, output)
+        setup_context(ctx, tensors, output, options)
         return output
 
     # The registered route spends ten times a small op's time on filling in defaults.

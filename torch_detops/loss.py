@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ._autograd import differentiable
 from ._dtypes import compute_dtype
-from ._extension import ops, register, with_value_errors
+from ._extension import ops, register
 from .targets import Targets
 
-_fused_loss = with_value_errors(ops._multibox_loss.default)
 _fused_backward = ops._multibox_loss_backward.default
 _IGNORED = -2
 _NO_CLASS = -(2**31)
@@ -55,7 +55,8 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
         or torch.autograd.forward_ad._current_level >= 0
         or torch.compiler.is_exporting()
     )
-    return (_fused_loss if fused else _composed_loss)(loc_preds, cls_logits, *targets)
+    inputs = loc_preds, cls_logits, *targets
+    return _fused_loss(inputs, {}) if fused else _composed_loss(*inputs)
 
 
 def _composed_loss(
@@ -98,22 +99,16 @@ def _fake_backward(loc_preds: Tensor, cls_logits: Tensor, *others: Tensor) -> tu
     return loc_preds.new_empty(loc_preds.shape), cls_logits.new_empty(cls_logits.shape)
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, loc_grad: Tensor, cls_grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, loc_grad: Tensor, cls_grad: Tensor) -> tuple[Tensor, Tensor]:
     loc_preds, cls_logits, *targets = ctx.saved_tensors
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn
         pull_back = torch.func.vjp(
             lambda *preds: _composed_loss(*preds, *targets), loc_preds, cls_logits
         )[1]
-        grads = pull_back((loc_grad, cls_grad))
-    else:
-        grads = _fused_backward(loc_preds, cls_logits, *targets, loc_grad, cls_grad)
-    return *grads, None, None, None, None
+        return pull_back((loc_grad, cls_grad))
+    return _fused_backward(loc_preds, cls_logits, *targets, loc_grad, cls_grad)
 
 
-torch.library.register_autograd(
-    "torch_detops::_multibox_loss", _backward, setup_context=_save_inputs
+_fused_loss = differentiable(
+    ops._multibox_loss.default, {}, lambda ctx, inputs, _: ctx.save_for_backward(*inputs), _backward
 )

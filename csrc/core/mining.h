@@ -24,33 +24,6 @@ DETOPS_INLINE T hardness_from_sum(T sum, T shift, T background_logit) {
   return (shift - background_logit) + log(sum);
 }
 
-template <class T>
-struct ExpSum {
-  T sum, shift;
-};
-
-// The sum of exp(logit(c) - shift) over all columns but `skipped`. `keep(c, term)` sees each term.
-template <class T, class Logit, class Keep>
-DETOPS_INLINE ExpSum<T> exp_sum(int64_t num_classes, int64_t skipped, const Logit& logit,
-                                const Keep& keep) {
-  T largest = splat<T>(-kInfinity<ScalarOf<T>>);
-  for (int64_t c = 0; c < num_classes; ++c) {
-    if (c != skipped) largest = max(largest, logit(c));
-  }
-  const T shift = logit_shift(largest);
-  T sums[kSoftmaxSums] = {};
-  for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
-    for (int i = 0; i < kSoftmaxSums; ++i) {
-      const int64_t c = first + i;
-      if (c >= num_classes || c == skipped) continue;
-      const T term = exp(logit(c) - shift);
-      sums[i] += term;
-      keep(c, term);
-    }
-  }
-  return {pairwise_sum(sums), shift};
-}
-
 // A filter in front of the hardness, in one pass and without exp. An anchor's rough odds are the
 // sum, in any order, of rough_odds_term over its other logits.
 constexpr int kRoughExponentLow = -120, kRoughExponentHigh = 90;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/mining.h"
-#include "cpu/simd.h"
+#include "cpu/runtime.h"
+#include "cpu/transpose.h"
 
 namespace detops::cpu::DETOPS_ISA {
 
@@ -13,15 +14,10 @@ class AnchorLogits {
   static constexpr int kWidth = kLanes<S>;
 
   AnchorLogits(const View& logits, int64_t image, int64_t num_classes)
-      : logits_(logits),
-        start_(image * logits.stride[0]),
-        num_classes_(num_classes),
-        by_rows_(num_classes >= kWidth && logits.stride[2] <= logits.stride[1]) {}
+      : logits_(logits), start_(image * logits.stride[0]), num_classes_(num_classes) {}
 
-  // Whether a vector holds classes of one anchor, not anchors of one class.
-  DETOPS_INLINE bool by_rows() const { return by_rows_; }
-
-  DETOPS_INLINE S at(int64_t anchor, int64_t c) const { return logits_.at<S>(offset(anchor, c)); }
+  // Whether a vector is best read as classes of one anchor, not anchors of one class.
+  DETOPS_INLINE bool by_rows() const { return num_classes_ >= kWidth && !class_major(); }
 
   DETOPS_INLINE const S* row(int64_t anchor, S* scratch) const {
     return read_line(logits_, offset(anchor, 0), logits_.stride[2], num_classes_, scratch);
@@ -40,97 +36,135 @@ class AnchorLogits {
     return read_line(logits_, offset(first, c), logits_.stride[1], count, scratch);
   }
 
-  DETOPS_INLINE int64_t row_pitch() const { return round_up(num_classes_, kWidth); }
-  DETOPS_INLINE int64_t scratch_size() const { return kWidth * row_pitch(); }
+  DETOPS_INLINE int64_t num_classes() const { return num_classes_; }
 
-  // One lane for each of `count` <= kWidth ascending anchors, without the column `skipped`. With
-  // kKeepTerms, `scratch` is left with the terms: anchor i's from i * row_pitch() if by_rows(), and
-  // otherwise class c's from c * kWidth.
-  template <bool kKeepTerms = false>
-  ExpSum<V> exp_sums(const uint32_t* anchors, int64_t count, int64_t skipped, S* scratch) const {
-    return by_rows_ ? sums_by_rows<kKeepTerms>(anchors, count, skipped, scratch)
-                    : sums_by_columns<kKeepTerms>(anchors, count, skipped, scratch);
+  // Fills a vector for each class, with a lane for each of `count` <= kWidth ascending anchors.
+  // `scratch` has room for as many.
+  void read_tile(const uint32_t* anchors, int64_t count, V* columns, S* scratch) const {
+    const int64_t classes = num_classes_;
+    const bool adjacent = count == kWidth && anchors[kWidth - 1] - anchors[0] == kWidth - 1;
+    if (adjacent && class_major()) {
+      for (int64_t c = 0; c < classes; ++c)
+        columns[c] = load(column(c, anchors[0], kWidth, scratch));
+      return;
+    }
+    const S* lines[kWidth];
+    if (adjacent && dense()) {
+      const S* block = rows(anchors[0], kWidth, scratch);
+      for (int i = 0; i < kWidth; ++i) lines[i] = block + i * classes;
+    } else {
+      for (int i = 0; i < kWidth; ++i) {
+        lines[i] = i < count ? row(anchors[i], scratch + i * classes) : lines[0];
+      }
+    }
+    rows_to_columns(lines, classes, columns);
+  }
+
+  // Prefetching one of these for each class fetches the tile of the anchors from `first` on.
+  DETOPS_INLINE Prefetcher tile_prefetcher(int64_t first) const {
+    const int64_t bytes = element_bytes(logits_.dtype);
+    const int64_t step = class_major() ? logits_.stride[2] * bytes : tile_step_;
+    return {logits_.as<char>() + offset(first, 0) * bytes, step};
   }
 
  private:
+  DETOPS_INLINE bool class_major() const { return logits_.stride[1] < logits_.stride[2]; }
+
   DETOPS_INLINE int64_t offset(int64_t anchor, int64_t c) const {
     return start_ + anchor * logits_.stride[1] + c * logits_.stride[2];
   }
 
-  // `exp_sum` with a row across the lanes, each of which is one of the partial sums. Every step is
-  // taken for all rows before the next, so that no row waits for its own maximum.
-  template <bool kKeepTerms>
-  ExpSum<V> sums_by_rows(const uint32_t* anchors, int64_t count, int64_t skipped,
-                         S* scratch) const {
-    constexpr int kParts = kSoftmaxSums / kWidth;
-    const int64_t classes = num_classes_, pitch = row_pitch();
-    const S* lines[kWidth];
-    V largest[kWidth], sums[kWidth * kParts] = {};
-    for (int i = 0; i < kWidth; ++i) {
-      lines[i] = i < count ? row(anchors[i], scratch + i * pitch) : lines[0];
-      largest[i] = splat<V>(-kInfinity<S>);
-    }
-    // Calls `use(c, read, counts)` on each vector's columns, where `read(i)` gives those of row i.
-    // Only the lanes in `counts` are real.
-    const auto for_each_vector = [&](auto use) {
-      for (int64_t c = 0; c < classes; c += kWidth) {
-        const V columns = lane_numbers<S>() + static_cast<S>(c);
-        const auto counts =
-            (columns < static_cast<S>(classes)) & (columns != static_cast<S>(skipped));
-        const auto whole = [&](int i) { return load(lines[i] + c); };
-        const auto rest = [&](int i) { return load_first(lines[i] + c, classes - c, S{0}); };
-        if (c + kWidth <= classes) {
-          use(c, whole, counts);
-        } else {
-          use(c, rest, counts);
-        }
-      }
-    };
-    for_each_vector([&](int64_t, auto read, auto counts) {
-      for (int i = 0; i < kWidth; ++i) largest[i] = counts ? max(largest[i], read(i)) : largest[i];
-    });
-    const V shifts = logit_shift(fold_pairs<kWidth>(largest, [](V a, V b) { return max(a, b); }));
-    for_each_vector([&](int64_t c, auto read, auto counts) {
-      constexpr int kAbreast = kWidth < 4 ? kWidth : 4;
-      for (int first = 0; first < kWidth; first += kAbreast) {
-        V terms[kAbreast];
-        for (int k = 0; k < kAbreast; ++k) terms[k] = read(first + k) - shifts[first + k];
-#pragma GCC unroll 4
-        for (V& term : terms) term = exp(term);
-        for (int k = 0, i = first; k < kAbreast; ++k, ++i) {
-          sums[i * kParts + c / kWidth % kParts] += counts ? terms[k] : V{};
-          if constexpr (kKeepTerms) store(scratch + i * pitch + c, terms[k]);
-        }
-      }
-    });
-    return {fold_pairs<kWidth * kParts>(sums, [](V a, V b) { return a + b; }), shifts};
-  }
-
-  template <bool kKeepTerms>
-  ExpSum<V> sums_by_columns(const uint32_t* anchors, int64_t count, int64_t skipped,
-                            S* scratch) const {
-    const bool adjacent = count == kWidth && anchors[kWidth - 1] - anchors[0] == kWidth - 1;
-    const View logits = logits_;
-    int64_t offsets[kWidth];
-    for (int i = 0; i < kWidth; ++i) offsets[i] = offset(anchors[min<int64_t>(i, count - 1)], 0);
-    for (int64_t c = 0; c < num_classes_; ++c) {
-      S* const lanes = scratch + c * kWidth;
-      if (adjacent) {
-        store(lanes, load(column(c, anchors[0], kWidth, lanes)));
-      } else {
-        for (int i = 0; i < kWidth; ++i) lanes[i] = logits.at<S>(offsets[i] + c * logits.stride[2]);
-      }
-    }
-    return exp_sum<V>(
-        num_classes_, skipped, [&](int64_t c) { return load(scratch + c * kWidth); },
-        [&]([[maybe_unused]] int64_t c, [[maybe_unused]] V term) {
-          if constexpr (kKeepTerms) store(scratch + c * kWidth, term);
-        });
-  }
-
   const View logits_;
   const int64_t start_, num_classes_;
-  const bool by_rows_;
+  const int64_t tile_step_ = ceil_div(kWidth * logits_.stride[1] * element_bytes(logits_.dtype),
+                                      max<int64_t>(num_classes_, 1));
+};
+
+// The softmax of up to kWidth anchors, one in each lane.
+template <class S>
+class SoftmaxTile {
+ public:
+  using V = Vec<S>;
+
+  explicit SoftmaxTile(const AnchorLogits<S>& logits)
+      : logits_(logits), classes_(logits.num_classes()), columns_(2 * classes_) {}
+
+  DETOPS_INLINE void read(const uint32_t* anchors, int64_t count) {
+    logits_.read_tile(anchors, count, columns_.data(), scratch());
+  }
+
+  // The logits after `read`, and their terms after `exponentiate`.
+  DETOPS_INLINE const V* columns() const { return columns_.data(); }
+  // As large, and free between calls.
+  DETOPS_INLINE S* scratch() const { return reinterpret_cast<S*>(&columns_[classes_]); }
+
+  struct Sums {
+    V sum, shift;
+  };
+
+  // Turns each logit into exp(logit - shift), or 0 in the column `skipped`, which may be -1. Each
+  // prefetcher is called for each column, as there is time here to wait for memory.
+  template <class... Prefetchers>
+  Sums exponentiate(int64_t skipped, const Prefetchers... prefetchers) {
+    V* __restrict const columns = columns_.data();
+    const int64_t classes = classes_;
+    if (skipped >= 0) columns[skipped] = splat<V>(-kInfinity<S>);
+    const V shift = logit_shift(largest());
+    if (skipped >= 0) columns[skipped] = shift;
+
+    // The odd columns go first, where later ones can hide how long each takes alone.
+    int64_t c = 0;
+    if (classes & 1) c = exp_abreast<1>(columns, c, shift, prefetchers...);
+    if (classes & 2) c = exp_abreast<2>(columns, c, shift, prefetchers...);
+    if (classes & 4) c = exp_abreast<4>(columns, c, shift, prefetchers...);
+    while (c < classes) c = exp_abreast<8>(columns, c, shift, prefetchers...);
+    if (skipped >= 0) columns[skipped] = V{};
+    return {sum(), shift};
+  }
+
+ private:
+  // Takes kCount columns from `c` on, and returns the next.
+  template <int kCount, class... Prefetchers>
+  DETOPS_INLINE static int64_t exp_abreast(V* columns, int64_t c, V shift,
+                                           const Prefetchers&... prefetchers) {
+    V terms[kCount];
+#pragma GCC unroll 8
+    for (int k = 0; k < kCount; ++k) terms[k] = exp(columns[c + k] - shift);
+#pragma GCC unroll 8
+    for (int k = 0; k < kCount; ++k) {
+      columns[c + k] = terms[k];
+      (prefetchers(c + k), ...);
+    }
+    return c + kCount;
+  }
+
+  DETOPS_INLINE V largest() const {
+    V parts[4];
+    for (V& part : parts) part = splat<V>(-kInfinity<S>);
+    int64_t c = 0;
+    for (; c + 4 <= classes_; c += 4) {
+      for (int k = 0; k < 4; ++k) parts[k] = max(parts[k], columns_[c + k]);
+    }
+    for (; c < classes_; ++c) parts[0] = max(parts[0], columns_[c]);
+    return max(max(parts[0], parts[1]), max(parts[2], parts[3]));
+  }
+
+  DETOPS_INLINE V sum() const {
+    V parts[kSoftmaxSums];
+#pragma GCC unroll 16
+    for (int k = 0; k < kSoftmaxSums; ++k) parts[k] = k < classes_ ? columns_[k] : V{};
+    for (int64_t c = kSoftmaxSums; c < classes_; c += kSoftmaxSums) {
+#pragma GCC unroll 16
+      for (int k = 0; k < kSoftmaxSums; ++k) {
+        if (c + k < classes_) parts[k] += columns_[c + k];
+      }
+    }
+    return pairwise_sum(parts);
+  }
+
+  const AnchorLogits<S>& logits_;
+  const int64_t classes_;
+  const Buffer<V> columns_;
 };
 
 }  // namespace detops::cpu::DETOPS_ISA

@@ -7,21 +7,6 @@
 
 namespace detops::cpu::DETOPS_ISA {
 
-// How far ahead a loop asks for rows that lie far apart in memory.
-constexpr int64_t kPrefetchRows = 32;
-
-class RowPrefetcher {
- public:
-  DETOPS_INLINE explicit RowPrefetcher(const View& view)
-      : start_(view.as<char>()), step_(view.stride[0] * element_bytes(view.dtype)) {}
-
-  DETOPS_INLINE void operator()(int64_t row) const { __builtin_prefetch(start_ + row * step_); }
-
- private:
-  const char* start_;
-  int64_t step_;
-};
-
 // T is int64_t or double. The input is read in place if it is contiguous and of that type.
 template <class T>
 class Column {

@@ -19,7 +19,8 @@ class CurveOrder {
     const int64_t large = max(parts.rows / pool_.threads, 8 * kRowsPerPart);
     parallel_tasks(pool_, parts.size, [&](int64_t part) {
       Buffer<uint64_t> keys, spare;
-      int64_t c = first_failing(0, classes, [&](int64_t i) { return offsets[i] < parts.begin(part); });
+      int64_t c =
+          first_failing(0, classes, [&](int64_t i) { return offsets[i] < parts.begin(part); });
       for (; offsets[c] < parts.begin(part + 1); ++c) {
         if (offsets[c + 1] - offsets[c] < large) sort_class(c, keys, spare, Pool{});
       }
@@ -157,7 +158,9 @@ class CurveOrder {
       const auto by_image = [images = &images_[first]](uint32_t i) {
         return metrics::image_key_of(images[i]);
       };
-      const auto by_rank = [this, rows](uint32_t i) -> uint64_t { return problem_.rank_of(rows[i]); };
+      const auto by_rank = [this, rows](uint32_t i) -> uint64_t {
+        return problem_.rank_of(rows[i]);
+      };
       if (problem_.ranks_follow_rows) {
         sort_rows(keys, spare, count, pool, by_score, by_image);
       } else {

@@ -165,8 +165,8 @@ class CurveBlock {
     return &samples_[starts_[i]];
   }
 
-  // Sample k of a curve is at its k-th true positive, sample 0 at its first prediction, and one more
-  // stands for every recall that it does not reach.
+  // Sample k of a curve is at its k-th true positive, sample 0 at its first prediction, and one
+  // more stands for every recall that it does not reach.
   DETOPS_INLINE void add_curve(int64_t i, const Hits& hits, int64_t found) {
     Sample* __restrict curve = add_samples(i, found + 2);
     const int32_t *positions = hits.positions(), *counted = hits.counted();
@@ -200,7 +200,8 @@ class CurveBlock {
       tails[i] = samples[starts_[i] + lasts_[i]].precision;
     }
     for (int64_t point = 0; point < points; ++point) {
-      const int64_t offset = (threshold * points + point) * curves + first_pair_ * problem_.num_caps;
+      const int64_t offset =
+          (threshold * points + point) * curves + first_pair_ * problem_.num_caps;
       double* __restrict precision = problem_.pr_curve + offset;
       double* __restrict score = problem_.pr_scores + offset;
       const int32_t* needed = &needed_[point * count];
@@ -211,8 +212,9 @@ class CurveBlock {
         if (lanes_where(wanted < lasts)) {
           int64_t picks[kWidth];
           store(picks, load(starts_ + i) + min(wanted, lasts));
-          const V low = load_pairs(&samples->precision, picks);
-          const V high = load_pairs(&samples->precision, picks + kWidth / 2);
+          const V low = load_pieces<double>([&](int k) { return &samples[picks[k]].precision; });
+          const V high =
+              load_pieces<double>([&](int k) { return &samples[picks[kWidth / 2 + k]].precision; });
           precisions = even_lanes(low, high);
           scores = odd_lanes(low, high);
         }
@@ -241,14 +243,16 @@ class CurveBlock {
   Buffer<Sample> samples_;
   Buffer<double> precisions_;  // the envelope of the latest curve, from 1
   int64_t size_ = 0;
-  alignas(kVectorBytes) int64_t starts_[kMaxCurves], lasts_[kMaxCurves];  // the latter from the start
+  alignas(kVectorBytes) int64_t starts_[kMaxCurves],
+      lasts_[kMaxCurves];  // the latter from the start
 };
 
 // `scores` follow the order of the curves.
 inline void write_curves(const DetectionAccumulateProblem& problem, const OutcomeBits& bits,
                          const double* scores, const Pool& pool) {
   const int64_t pairs = problem.num_classes * problem.num_ranges;
-  const int64_t step = CurveBlock::pairs_per_block(problem.num_caps), blocks = ceil_div(pairs, step);
+  const int64_t step = CurveBlock::pairs_per_block(problem.num_caps),
+                blocks = ceil_div(pairs, step);
   // Each band of thresholds is a stretch of the outputs. Threads start in different ones, as the
   // first write to a page is the dearest.
   const int64_t thresholds = problem.num_thresholds;

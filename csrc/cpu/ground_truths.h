@@ -47,9 +47,9 @@ class GroundTruths {
   // Frees every ground truth, for the matching of `block`.
   void reset(const metrics::SlotBlock& block, const Pool& pool) {
     parallel_ranges(pool, size_, kRowsPerPart, [&](int64_t begin, int64_t end) {
-      const RowPrefetcher prefetchers[] = {RowPrefetcher(problem_.gt_boxes),
-                                           RowPrefetcher(problem_.gt_crowd),
-                                           RowPrefetcher(problem_.gt_area)};
+      const Prefetcher prefetchers[] = {row_prefetcher(problem_.gt_boxes),
+                                        row_prefetcher(problem_.gt_crowd),
+                                        row_prefetcher(problem_.gt_area)};
       for (int64_t i = begin; i < end; ++i) {
         for (const auto& prefetch : prefetchers) prefetch(order_[min(i + kPrefetchRows, end - 1)]);
         const auto box = problem_.box(problem_.gt_boxes, order_[i]);

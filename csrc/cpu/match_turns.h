@@ -9,7 +9,8 @@
 namespace detops::cpu::DETOPS_ISA {
 
 // The verdicts of the few rows that met a ground truth. Until the outcomes are written, such a row
-// has a ticket for its entry in place of its rank, which spares a table with a verdict for each row.
+// has a ticket for its entry in place of its rank, which spares a table with a verdict for each
+// row.
 class Verdicts {
  public:
   struct Entry {
@@ -39,7 +40,7 @@ class Verdicts {
 class Turns {
  public:
   Turns(const DetectionMatchProblem& problem, const metrics::SlotBlock& block,
-            const GroundTruths& gts, Verdicts& verdicts)
+        const GroundTruths& gts, Verdicts& verdicts)
       : problem_(problem), block_(block), gts_(gts), verdicts_(verdicts) {}
 
   // A prediction whose class has the ground truths [gt_begin, gt_end) in its image.
@@ -69,10 +70,9 @@ class Turns {
   };
 
   // Lists the pairs that reach the lowest threshold, from turn `i` on. Returns where it stopped.
-  int64_t find_overlaps(const Turn* turns, int64_t i,
-                        int64_t count) {
+  int64_t find_overlaps(const Turn* turns, int64_t i, int64_t count) {
     const DetectionMatchProblem problem = problem_;
-    const RowPrefetcher prefetch_box(problem.pred_boxes);
+    const Prefetcher prefetch_box = row_prefetcher(problem.pred_boxes);
     int64_t size = 0;
     for (; i < count && size < kOverlapsPerBatch; ++i) {
       prefetch_box(turns[min(i + kPrefetchRows, count - 1)].row);
@@ -88,7 +88,8 @@ class Turns {
         store_lanes(pairs + size, first_pair + lane_numbers<uint64_t>(), lanes);
         size += store_lanes(ious + size, tile, lanes);
       };
-      gts_.search(turn.gt_begin, turn.gt_end, problem.box(problem.pred_boxes, turn.row), block_.lowest_threshold, append);
+      gts_.search(turn.gt_begin, turn.gt_end, problem.box(problem.pred_boxes, turn.row),
+                  block_.lowest_threshold, append);
     }
     num_overlaps_ = size;
     return i;

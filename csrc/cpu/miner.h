@@ -156,13 +156,13 @@ class Miner {
   }
 
   void rank_exactly(const uint32_t* anchors, int64_t count, Bits* ranks) const {
-    const Buffer<S> scratch(logits_.scratch_size());
+    SoftmaxTile<S> tile(logits_);
     for (int64_t i = 0; i < count; i += kWidth) {
       const int64_t lanes = min<int64_t>(count - i, kWidth);
-      S backgrounds[kWidth] = {};
-      for (int64_t j = 0; j < lanes; ++j) backgrounds[j] = logits_.at(anchors[i + j], background_);
-      const auto [sum, shift] = logits_.exp_sums(anchors + i, lanes, background_, scratch.data());
-      store(ranks + i, rank_bits(hardness_from_sum(sum, shift, load(backgrounds))));
+      tile.read(anchors + i, lanes);
+      const V backgrounds = tile.columns()[background_];
+      const auto [sum, shift] = tile.exponentiate(background_);
+      store(ranks + i, rank_bits(hardness_from_sum(sum, shift, backgrounds)));
     }
   }
 

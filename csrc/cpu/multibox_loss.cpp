@@ -12,6 +12,7 @@ using Problem = MultiboxLossProblem;
 
 // Blocks are summed apart and then in order, so the bits do not depend on the threads.
 constexpr int64_t kAnchorsPerBlock = 512;
+constexpr int64_t kAhead = 32;  // anchors, whose logits are prefetched
 constexpr int64_t kLogitsWorthThreads = 1 << 16;
 
 // The rows of a gradient that belong to one block. Those that are not written become zero.
@@ -20,22 +21,28 @@ class GradientRows {
   GradientRows(void* image_start, DType dtype, int64_t columns, int64_t begin)
       : start_(static_cast<char*>(image_start)), dtype_(dtype), columns_(columns), next_(begin) {}
 
+  DETOPS_INLINE char* address(int64_t row) const { return start_ + row * row_bytes_; }
+
+  // Rows for the caller to fill. They must come after those taken before.
+  DETOPS_INLINE void* take(int64_t first, int64_t count) {
+    clear_until(first);
+    next_ = first + count;
+    return address(first);
+  }
+
   template <class S>
   DETOPS_INLINE void write(int64_t first, int64_t count, const S* values) {
-    clear_until(first);
-    write_line(start_, dtype_, first * columns_, values, count * columns_);
-    next_ = first + count;
+    write_line(take(first, count), dtype_, values, count * columns_);
   }
 
   DETOPS_INLINE void clear_until(int64_t end) {
-    const int64_t row_bytes = columns_ * element_bytes(dtype_);
-    if (end > next_) __builtin_memset(start_ + next_ * row_bytes, 0, (end - next_) * row_bytes);
+    if (end > next_) __builtin_memset(address(next_), 0, (end - next_) * row_bytes_);
   }
 
  private:
   char* const start_;
   const DType dtype_;
-  const int64_t columns_;
+  const int64_t columns_, row_bytes_ = columns_ * element_bytes(dtype_);
   int64_t next_;
 };
 
@@ -76,14 +83,11 @@ class Block {
     const View matched = problem_.matched_gt;
     int32_t states[kAnchorsPerBlock];
     const int64_t size = end_ - begin_;
-    const auto read = [&](auto row) {
-      for (int64_t i = 0; i < size; ++i)
-        states[i] = row(i) >= 0 ? 0 : row(i) == kIgnored ? kIgnored : kNegative;
-    };
-    if (matched.dtype == DType::kInt64 && matched.stride[1] == 1) {
-      read([rows = matched.as<int64_t>() + offset(matched, begin_)](int64_t i) { return rows[i]; });
-    } else {
-      read([&](int64_t i) { return matched.at<int64_t>(offset(matched, begin_ + i)); });
+    int64_t scratch[kAnchorsPerBlock];
+    const int64_t* rows =
+        read_line(matched, offset(matched, begin_), matched.stride[1], size, scratch);
+    for (int64_t i = 0; i < size; ++i) {
+      states[i] = rows[i] >= 0 ? 0 : rows[i] == kIgnored ? kIgnored : kNegative;
     }
     constexpr int kWidth = kLanes<int32_t>;
     for (int64_t i = size; i % kWidth; ++i) states[i] = kIgnored;
@@ -103,16 +107,27 @@ class Block {
   }
 
   bool read_labels(LossSums& sums) {
-    const View labels = problem_.cls_target;
-    for (int64_t i = 0; i < num_counted_; ++i) {
-      const int64_t label = labels.at<int64_t>(offset(labels, counted_[i]));
-      if (label < 0 || label >= problem_.num_classes) {
-        sums.has_bad_label = true;
-        sums.bad_label = label;
-        return false;
-      }
-      labels_[i] = label;
+    const View& view = problem_.cls_target;
+    int64_t scratch[kAnchorsPerBlock];
+    const int64_t* labels =
+        read_line(view, offset(view, begin_), view.stride[1], end_ - begin_, scratch);
+    const uint64_t classes = problem_.num_classes;
+    const int64_t count = num_counted_;
+    if (count < end_ - begin_) {
+      for (int64_t i = 0; i < count; ++i) scratch[i] = labels[counted_[i] - begin_];
+      labels = scratch;
     }
+    uint64_t largest = 0;  // as unsigned, so that a negative label is too large
+    for (int64_t i = 0; i < count; ++i) {
+      largest = max<uint64_t>(largest, labels[i]);
+      labels_[i] = labels[i];
+    }
+    if (count && largest >= classes) {
+      sums.has_bad_label = true;
+      sums.bad_label = largest;
+      return false;
+    }
+    for (int64_t i = num_counted_; i % kLanes<float>; ++i) labels_[i] = 0;
     return true;
   }
 
@@ -150,62 +165,67 @@ class Block {
     rows.clear_until(end_);
   }
 
+  DETOPS_INLINE int64_t tile_size(int64_t first, int64_t width) const {
+    return min(num_counted_ - first, width);
+  }
+
   template <class S>
   double cls_loss(const AnchorLogits<S>& logits) const {
-    const Buffer<S> scratch(logits.scratch_size());
-    S losses[kAnchorsPerBlock];
-    for (int64_t i = 0; i < num_counted_; i += kLanes<S>) {
-      const int64_t count = min<int64_t>(num_counted_ - i, kLanes<S>);
-      S own[kLanes<S>] = {};
-      for (int64_t j = 0; j < count; ++j) own[j] = logits.at(counted_[i + j], labels_[i + j]);
-      const auto [sum, shift] = logits.exp_sums(counted_ + i, count, -1, scratch.data());
-      store(losses + i, hardness_from_sum(sum, shift, load(own)));
+    constexpr int kWidth = kLanes<S>;
+    SoftmaxTile<S> tile(logits);
+    alignas(kVectorBytes) S own[kAnchorsPerBlock], sums[kAnchorsPerBlock], shifts[kAnchorsPerBlock];
+    for (int64_t i = 0; i < num_counted_; i += kWidth) {
+      tile.read(counted_ + i, tile_size(i, kWidth));
+      const S* values = reinterpret_cast<const S*>(tile.columns());
+      for (int j = 0; j < kWidth; ++j) own[i + j] = values[labels_[i + j] * kWidth + j];
+      const auto [sum, shift] = tile.exponentiate(-1, logits.tile_prefetcher(counted_[i] + kAhead));
+      store(sums + i, sum);
+      store(shifts + i, shift);
     }
-    double total = 0;
-    for (int64_t i = 0; i < num_counted_; ++i) total += losses[i];
-    return total;
+    for (int64_t i = 0; i < num_counted_; i += kWidth) {
+      store(own + i, hardness_from_sum(load(sums + i), load(shifts + i), load(own + i)));
+    }
+    constexpr int kTotals = 16;
+    for (int64_t i = num_counted_; i % kTotals; ++i) own[i] = 0;
+    double totals[kTotals] = {};
+    for (int64_t i = 0; i < num_counted_; i += kTotals) {
+      for (int k = 0; k < kTotals; ++k) totals[k] += own[i + k];
+    }
+    return pairwise_sum<kTotals>(totals);
   }
 
   template <class S>
   void write_cls_gradient(const AnchorLogits<S>& logits) const {
+    constexpr int kWidth = kLanes<S>;
     const int64_t classes = problem_.num_classes;
-    GradientRows rows = gradient_rows(problem_.cls_logits_grad, problem_.cls_logits.dtype, classes);
-    const Buffer<S> terms(logits.scratch_size()), slopes(logits.scratch_size());
+    const DType dtype = problem_.cls_logits.dtype;
+    GradientRows rows = gradient_rows(problem_.cls_logits_grad, dtype, classes);
+    SoftmaxTile<S> tile(logits);
     const S weight = static_cast<S>(problem_.cls_weight);
-    for (int64_t i = 0; i < num_counted_; i += kLanes<S>) {
-      const int64_t count = min<int64_t>(num_counted_ - i, kLanes<S>);
+    for (int64_t i = 0; i < num_counted_; i += kWidth) {
+      const int64_t count = tile_size(i, kWidth);
       const uint32_t* const anchors = counted_ + i;
-      const Vec<S> sums = logits.template exp_sums<true>(anchors, count, -1, terms.data()).sum;
-      scale_terms(logits, terms.data(), weight / sums, count, slopes.data());
-      for (int64_t j = 0; j < count; ++j) slopes[j * classes + labels_[i + j]] -= weight;
-      if (anchors[count - 1] - anchors[0] == count - 1) {
-        rows.write(anchors[0], count, slopes.data());
+      tile.read(anchors, count);
+      const Prefetcher input = logits.tile_prefetcher(anchors[0] + kAhead);
+      const Prefetcher output{rows.address(anchors[0] + kWidth), kWidth * element_bytes(dtype)};
+      const Vec<S> scales = weight / tile.exponentiate(-1, input, output).sum;
+
+      const bool adjacent = anchors[count - 1] - anchors[0] == count - 1;
+      const bool in_place = adjacent && count == kWidth && dtype == kDTypeOf<S>;
+      S* const slopes = in_place ? static_cast<S*>(rows.take(anchors[0], count)) : tile.scratch();
+      S* lines[kWidth];
+      for (int j = 0; j < kWidth; ++j) lines[j] = slopes + j * classes;
+      columns_to_rows([terms = tile.columns(), scales](int64_t c) { return terms[c] * scales; },
+                      classes, lines);
+      for (int64_t j = 0; j < count; ++j) lines[j][labels_[i + j]] -= weight;
+      if (in_place) continue;
+      if (adjacent) {
+        rows.write(anchors[0], count, slopes);
       } else {
-        for (int64_t j = 0; j < count; ++j) rows.write(anchors[j], 1, &slopes[j * classes]);
+        for (int64_t j = 0; j < count; ++j) rows.write(anchors[j], 1, lines[j]);
       }
     }
     rows.clear_until(end_);
-  }
-
-  // Lays the scaled terms out as `count` rows without gaps.
-  template <class S>
-  void scale_terms(const AnchorLogits<S>& logits, S* __restrict terms, Vec<S> scales, int64_t count,
-                   S* __restrict out) const {
-    const int64_t classes = problem_.num_classes, pitch = logits.row_pitch();
-    if (logits.by_rows()) {
-      for (int64_t j = 0; j < count; ++j) {
-        for (int64_t c = 0; c < classes; c += kLanes<S>) {
-          store(out + j * classes + c, load(terms + j * pitch + c) * scales[j]);
-        }
-      }
-      return;
-    }
-    for (int64_t c = 0; c < classes; ++c) {
-      store(terms + c * kLanes<S>, load(terms + c * kLanes<S>) * scales);
-    }
-    for (int64_t c = 0; c < classes; ++c) {
-      for (int j = 0; j < kLanes<S>; ++j) out[j * classes + c] = terms[c * kLanes<S> + j];
-    }
   }
 
   const Problem& problem_;

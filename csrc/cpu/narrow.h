@@ -22,14 +22,16 @@ DETOPS_INLINE uint16_t narrow_to_float16(float value) {
   return rounded | uint32_t{magnitude > 0x7f800000u} << 9 | (bits >> 16 & 0x8000u);
 }
 
-// Stores `count` values from element `offset` of `out`.
 template <class S>
-DETOPS_INLINE void write_line(void* out, DType dtype, int64_t offset, const S* values,
-                              int64_t count) {
-  const auto write = [&](auto* __restrict line, auto convert) {
-    for (int64_t i = 0; i < count; ++i) line[offset + i] = convert(values[i]);
-  };
+DETOPS_INLINE void write_line(void* out, DType dtype, const S* values, int64_t count) {
   auto* const halves = static_cast<uint16_t*>(out);
+  int64_t done = 0;
+  if constexpr (sizeof(S) == 4) {
+    if (dtype == DType::kFloat16) done = narrow_float16_vectors(values, count, halves);
+  }
+  const auto write = [&](auto* __restrict line, auto convert) {
+    for (int64_t i = done; i < count; ++i) line[i] = convert(values[i]);
+  };
   switch (dtype) {
     case DType::kFloat16: return write(halves, [](S value) { return narrow_to_float16(value); });
     case DType::kBFloat16: return write(halves, [](S value) { return narrow_to_bfloat16(value); });

@@ -25,7 +25,7 @@ struct Negatives {
   }
 };
 
-// kRowLanes adjacent lanes own one anchor, and follow `exp_sum` of core/mining.h.
+// kRowLanes adjacent lanes own one anchor, and add in the order of kSoftmaxSums.
 template <class S>
 DETOPS_KERNEL(kRowThreads)
 void rank_negatives(Negatives<S> negatives) {
