@@ -100,7 +100,7 @@ def test_bad_predictions_are_named(offsets, logits, message):
 def random_case(seed):
     pick, rng = scenes.picker(seed), scenes.generator(seed)
     classes = pick([1, 2, 3, 4, 7, 8, 15, 16, 17, 33, 81])
-    shape = pick([0, 1, 1, 3, 3]), pick([0, 1, 15, 17, 511, 512, 513, 1100])
+    shape = pick([0, 1, 1, 3, 3]), pick([0, 1, 15, 17, 1023, 1024, 1025, 2100])
     ignored = torch.rand(shape, generator=rng) < pick([0, 0.05, 0.9, 1])
     matched = torch.randint(-1, 2, shape, generator=rng).masked_fill(ignored, -2)
     labels = torch.randint(classes, shape, generator=rng).masked_fill(ignored, -7)

@@ -60,6 +60,14 @@ class AnchorLogits {
     rows_to_columns(lines, classes, columns);
   }
 
+  DETOPS_INLINE void prefetch_row(int64_t anchor) const {
+    const int64_t bytes = element_bytes(logits_.dtype), step = logits_.stride[2] * bytes;
+    const Prefetcher prefetch{logits_.as<char>() + offset(anchor, 0) * bytes,
+                              max<int64_t>(step, 64)};
+    const int64_t lines = step >= 64 ? num_classes_ : num_classes_ * step / 64 + 1;
+    for (int64_t i = 0; i < lines; ++i) prefetch(i);
+  }
+
   // Prefetching one of these for each class fetches the tile of the anchors from `first` on.
   DETOPS_INLINE Prefetcher tile_prefetcher(int64_t first) const {
     const int64_t bytes = element_bytes(logits_.dtype);

@@ -11,7 +11,7 @@ namespace {
 using Problem = MultiboxLossProblem;
 
 // Blocks are summed apart and then in order, so the bits do not depend on the threads.
-constexpr int64_t kAnchorsPerBlock = 512;
+constexpr int64_t kAnchorsPerBlock = 1024;
 constexpr int64_t kAhead = 32;  // anchors, whose logits are prefetched
 constexpr int64_t kLogitsWorthThreads = 1 << 16;
 
@@ -23,10 +23,10 @@ class GradientRows {
 
   DETOPS_INLINE char* address(int64_t row) const { return start_ + row * row_bytes_; }
 
-  // Rows for the caller to fill. They must come after those taken before.
+  // Rows for the caller to fill.
   DETOPS_INLINE void* take(int64_t first, int64_t count) {
     clear_until(first);
-    next_ = first + count;
+    next_ = max(next_, first + count);
     return address(first);
   }
 
@@ -37,6 +37,7 @@ class GradientRows {
 
   DETOPS_INLINE void clear_until(int64_t end) {
     if (end > next_) __builtin_memset(address(next_), 0, (end - next_) * row_bytes_);
+    next_ = max(next_, end);
   }
 
  private:
@@ -65,6 +66,7 @@ class Block {
     }
     with_compute_type(problem_.cls_logits.dtype, [&](auto zero) {
       const AnchorLogits<decltype(zero)> logits(problem_.cls_logits, image_, problem_.num_classes);
+      for (int64_t i = 0; sparse() && i < num_counted_; ++i) logits.prefetch_row(counted_[i]);
       if (problem_.cls_logits_grad) {
         write_cls_gradient(logits);
       } else {
@@ -155,6 +157,7 @@ class Block {
 
   void write_loc_gradient() const {
     GradientRows rows = gradient_rows(problem_.loc_preds_grad, problem_.loc_preds.dtype, 4);
+    rows.clear_until(end_);
     for (int64_t i = 0; i < num_positives_; ++i) {
       double slopes[4];
       for (int k = 0; k < 4; ++k) {
@@ -162,11 +165,18 @@ class Block {
       }
       rows.write(positives_[i], 1, slopes);
     }
-    rows.clear_until(end_);
   }
 
   DETOPS_INLINE int64_t tile_size(int64_t first, int64_t width) const {
     return min(num_counted_ - first, width);
+  }
+
+  // As after mining.
+  DETOPS_INLINE bool sparse() const { return 8 * num_counted_ < end_ - begin_; }
+
+  template <class S>
+  DETOPS_INLINE Prefetcher next_tile(const AnchorLogits<S>& logits, int64_t i) const {
+    return sparse() ? Prefetcher{counted_, 0} : logits.tile_prefetcher(counted_[i] + kAhead);
   }
 
   template <class S>
@@ -178,7 +188,7 @@ class Block {
       tile.read(counted_ + i, tile_size(i, kWidth));
       const S* values = reinterpret_cast<const S*>(tile.columns());
       for (int j = 0; j < kWidth; ++j) own[i + j] = values[labels_[i + j] * kWidth + j];
-      const auto [sum, shift] = tile.exponentiate(-1, logits.tile_prefetcher(counted_[i] + kAhead));
+      const auto [sum, shift] = tile.exponentiate(-1, next_tile(logits, i));
       store(sums + i, sum);
       store(shifts + i, shift);
     }
@@ -202,13 +212,14 @@ class Block {
     GradientRows rows = gradient_rows(problem_.cls_logits_grad, dtype, classes);
     SoftmaxTile<S> tile(logits);
     const S weight = static_cast<S>(problem_.cls_weight);
+    if (sparse()) rows.clear_until(end_);
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       const int64_t count = tile_size(i, kWidth);
       const uint32_t* const anchors = counted_ + i;
       tile.read(anchors, count);
-      const Prefetcher input = logits.tile_prefetcher(anchors[0] + kAhead);
-      const Prefetcher output{rows.address(anchors[0] + kWidth), kWidth * element_bytes(dtype)};
-      const Vec<S> scales = weight / tile.exponentiate(-1, input, output).sum;
+      const Prefetcher output{rows.address(anchors[0] + kWidth),
+                              sparse() ? 0 : kWidth * element_bytes(dtype)};
+      const Vec<S> scales = weight / tile.exponentiate(-1, next_tile(logits, i), output).sum;
 
       const bool adjacent = anchors[count - 1] - anchors[0] == count - 1;
       const bool in_place = adjacent && count == kWidth && dtype == kDTypeOf<S>;

@@ -48,6 +48,26 @@ struct Lanes<cpu::DETOPS_ISA::Vec<double>> {
   using Bits = cpu::DETOPS_ISA::Vec<uint64_t>;
 };
 
+// Where one operand is a constant, GCC would compare and blend. These return the second on NaN.
+#define DETOPS_EXTREMUM(name, S, intrinsic)                               \
+  template <>                                                             \
+  DETOPS_INLINE cpu::DETOPS_ISA::Vec<S> name(cpu::DETOPS_ISA::Vec<S> a,   \
+                                             cpu::DETOPS_ISA::Vec<S> b) { \
+    return intrinsic;                                                     \
+  }
+#if defined(__AVX512F__)
+DETOPS_EXTREMUM(max, float, _mm512_maskz_max_ps(0xffff, b, a))
+DETOPS_EXTREMUM(min, float, _mm512_maskz_min_ps(0xffff, b, a))
+DETOPS_EXTREMUM(max, double, _mm512_maskz_max_pd(0xff, b, a))
+DETOPS_EXTREMUM(min, double, _mm512_maskz_min_pd(0xff, b, a))
+#elif defined(__AVX2__)
+DETOPS_EXTREMUM(max, float, _mm256_max_ps(b, a))
+DETOPS_EXTREMUM(min, float, _mm256_min_ps(b, a))
+DETOPS_EXTREMUM(max, double, _mm256_max_pd(b, a))
+DETOPS_EXTREMUM(min, double, _mm256_min_pd(b, a))
+#endif
+#undef DETOPS_EXTREMUM
+
 }  // namespace detops
 
 namespace detops::cpu::DETOPS_ISA {
