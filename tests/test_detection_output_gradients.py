@@ -1,5 +1,7 @@
 """Gradients of detection_output and decode_boxes, with the selection held fixed."""
 
+import math
+
 import pytest
 import torch
 
@@ -144,15 +146,42 @@ def test_anchors_and_variances_get_gradients_too(device, coding):
 
 @pytest.mark.parametrize("coding", CODINGS)
 def test_decode_boxes_gradients(device, coding):
-    def decode(boxes, anchors, **options):
-        return detops.decode_boxes(boxes, anchors, **options)
-
     for seed in range(10):
-        call = smooth_call(seed, coding, n=3)
-        call = {name: call[name] for name in ("boxes", "anchors", *reference.DECODING_OPTIONS)}
+        call = decoding_call(seed, coding, n=3)
         names = [name for name in ("boxes", "anchors", "variances") if torch.is_tensor(call[name])]
         expected = gradients(reference.decode, call, names)
         call = placed(call, device)
         torch.testing.assert_close(gradients(decode, call, names), expected, rtol=1e-10, atol=1e-12)
     offsets = call.pop("boxes").requires_grad_()
     assert torch.autograd.gradcheck(lambda offsets: decode(offsets, **call), [offsets])
+
+
+def decode(boxes, anchors, **options):
+    return detops.decode_boxes(boxes, anchors, **options)
+
+
+def decoding_call(seed, coding, n):
+    call = smooth_call(seed, coding, n=n)
+    return {name: call[name] for name in ("boxes", "anchors", *reference.DECODING_OPTIONS)}
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+@pytest.mark.seeded
+def test_gradients_of_the_offsets_alone(device, set_threads, coding):
+    set_threads(3)
+    for seed in range(16):
+        call = decoding_call(seed, coding, n=[0, 17, 65, 2500][seed % 4])
+        expected = gradients(reference.decode, call, ["boxes"])
+        actual = gradients(decode, placed(call, device, "class-major"), ["boxes"])
+        torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_size_that_overflows_or_is_capped_leaves_the_other_gradients(device, create_graph):
+    offsets = torch.tensor([[0.0, 0, 1e4, 0]], device=device, requires_grad=True)
+    anchors = torch.tensor([[0.0, 0, 10, 20]], device=device)
+    for cap, expected in (None, math.inf), (4.0, 0):
+        boxes = detops.decode_boxes(offsets, anchors, variances=(1, 1, 1, 1), max_log_scale=cap)
+        weights = boxes.new_tensor([[-1, 0, 3, 1]])
+        (grad,) = torch.autograd.grad(boxes, offsets, weights, create_graph=create_graph)
+        assert grad.tolist() == [[20, 20, expected, 10]]

@@ -75,7 +75,7 @@ def test_it_has_the_bits_of_loc_target(device, dtype):
 
 @pytest.mark.parametrize("box_format", ["xyxy", "cxcywh"])
 @pytest.mark.parametrize("coding", CODINGS)
-@pytest.mark.parametrize("shape", [(3,), (2, 3, 2)])
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (2, 3, 2)])
 def test_gradients(device, box_format, coding, shape):
     def encode(boxes, anchors, variances=(0.1, 0.3, 1, 2)):
         options = {"box_format": box_format, "coding": coding, "variances": variances}
@@ -83,6 +83,9 @@ def test_gradients(device, box_format, coding, shape):
 
     boxes = boxes_like(*shape, seed=0, device=device)
     anchors = box_convert(boxes_like(3, seed=1, device=device), "xyxy", box_format)
+    assert torch.autograd.gradcheck(
+        encode, (boxes.requires_grad_(), anchors), check_batched_grad=True
+    )
     inputs = [tensor.requires_grad_() for tensor in (boxes, anchors, 1 + anchors.abs() / 100)]
     assert torch.autograd.gradcheck(encode, inputs[:2], fast_mode=True)
     assert torch.autograd.gradcheck(encode, inputs, fast_mode=True)

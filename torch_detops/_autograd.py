@@ -11,6 +11,13 @@ from ._extension import with_value_errors
 Tensors = Sequence[Tensor | None]
 
 
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work, for which the kernels have no rules."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def differentiable(
     op: Any,
     defaults: Mapping[str, Any],

@@ -1,6 +1,7 @@
 """The derivatives of box coding, in torch ops: they run, compile and differentiate anywhere.
 
 The formulas work on planes, [..., 4, N], since torch is slow along an axis of two or four.
+The usual case on the CPU goes to a kernel, which differentiates the coder itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autograd import is_transformed
 from ._dtypes import compute_dtype
-from ._extension import ops
+from ._extension import ops, register
 
 # For the boxes or offsets, the anchors and the variances.
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def _kernel_suffices(grad: Tensor, for_anchors: bool) -> bool:
+    return (
+        type(grad) is Tensor  # a compiler does better with ops that it can fuse
+        and grad.is_cpu
+        and grad.dim() < 4
+        and not (for_anchors or torch.is_grad_enabled() or is_transformed())
+    )
+
+
+def _by_kernel(
+    tensors: Sequence[Tensor | None], inverse: bool, options: Mapping[str, Any]
+) -> Gradients:
+    names = "box_format", "coding", "variances", "max_log_scale", "clip_hw"
+    return ops._coding_backward.default(*tensors, inverse, *map(options.get, names)), None, None
+
+
+@register("_coding_backward")
+def _fake_coding_backward(
+    grad: Tensor, coded: Tensor, anchors: Tensor, variances: Tensor | None, *args: Any
+) -> Tensor:
+    return coded.new_empty(coded.shape, dtype=compute_dtype(coded, anchors, variances))
 
 
 def _transposed(values: Tensor) -> Tensor:
@@ -97,6 +122,8 @@ def decode_gradients(
     Without anchors, `offsets` are the boxes themselves. Only `for_anchors` are the gradients of the
     anchors and variances worked out.
     """
+    if anchors is not None and _kernel_suffices(grad, for_anchors):
+        return _by_kernel((grad, offsets, anchors, anchor_variances, image_hw), False, options)
     dtype = compute_dtype(offsets, anchors, anchor_variances)
     if image_hw is not None or options["clip_hw"] is not None:
         grad = grad.where(
@@ -146,6 +173,8 @@ def encode_gradients(
     for_anchors: bool,
 ) -> Gradients:
     """Likewise, for the `boxes` that gave `offsets`."""
+    if _kernel_suffices(grad, for_anchors):
+        return _by_kernel((grad, boxes, anchors, anchor_variances, None), True, options)
     grad = _planes(grad, offsets.dtype)
     sizes, variances = _sizes_and_variances(grad, anchors, anchor_variances, options)
     scaled_grad, coding = grad / variances, options["coding"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._autograd import differentiable
+from ._autograd import differentiable, is_transformed
 from ._dtypes import compute_dtype
 from ._extension import ops, register
 from .targets import Targets
@@ -48,12 +48,9 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
         if not tensor.is_floating_point():
             raise ValueError(f"multibox_loss: {name} must be floating, got {tensor.dtype}")
 
-    # The kernel has no rules for torch.func or forward mode, and would tie an export to the CPU.
+    # The kernel would tie an export to the CPU.
     fused = cls_logits.is_cpu and not (
-        loc_target.requires_grad
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.compiler.is_exporting()
+        loc_target.requires_grad or is_transformed() or torch.compiler.is_exporting()
     )
     inputs = loc_preds, cls_logits, *targets
     return _fused_loss(inputs, {}) if fused else _composed_loss(*inputs)

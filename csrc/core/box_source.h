@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/coder.h"
+#include "core/dual.h"
 #include "core/view.h"
 
 namespace detops {
@@ -50,6 +51,22 @@ struct BoxSource {
     return clip(box, splat<T>(image_side<S>(image, 0)), splat<T>(image_side<S>(image, 1)));
   }
 
+  // The gradient of `raw`, given that of `finish`. No x depends on a y, so two runs find all
+  // slopes.
+  template <class T>
+  DETOPS_INLINE Box<T> pull_back(int64_t image, const Box<T>& raw, const Box<T>& anchor,
+                                 const Box<T>& scales, const Box<T>& grad) const {
+    const T zero{}, one = splat<T>(1);
+    const Box<Dual<T>> fixed_anchor = with_slopes(anchor, zero, zero),
+                       fixed_scales = with_slopes(scales, zero, zero);
+    const auto by_first = finish(image, with_slopes(raw, one, zero), fixed_anchor, fixed_scales);
+    const auto by_second = finish(image, with_slopes(raw, zero, one), fixed_anchor, fixed_scales);
+    return {chained(by_first.x1.slope, grad.x1) + chained(by_first.x2.slope, grad.x2),
+            chained(by_first.y1.slope, grad.y1) + chained(by_first.y2.slope, grad.y2),
+            chained(by_second.x1.slope, grad.x1) + chained(by_second.x2.slope, grad.x2),
+            chained(by_second.y1.slope, grad.y1) + chained(by_second.y2.slope, grad.y2)};
+  }
+
   template <class S>
   DETOPS_INLINE Box<S> final_box(int64_t image, int64_t anchor, int64_t label) const {
     const Box<S> raw = raw_box<S>(image, anchor, label);
@@ -58,6 +75,11 @@ struct BoxSource {
   }
 
  private:
+  template <class T>
+  static DETOPS_INLINE Box<Dual<T>> with_slopes(const Box<T>& box, T first, T second) {
+    return {{box.x1, first}, {box.y1, first}, {box.x2, second}, {box.y2, second}};
+  }
+
   template <class S>
   static DETOPS_INLINE Box<S> row(const View& view, int64_t image, int64_t anchor) {
     return view.box_at<S>(image * view.stride[0] + anchor * view.stride[1], view.stride[2]);
@@ -74,6 +96,12 @@ struct DecodeProblem {
   int64_t num_images, num_anchors, boxes_per_anchor;
   BoxSource source;
   void* boxes;  // [B, N, boxes_per_anchor, 4] of source.compute_type
+};
+
+// For one box per anchor. `coding.boxes` gets the gradient of the input, not the result.
+struct CodingGradientProblem {
+  DecodeProblem coding;
+  View grad;  // [B, N, 4]
 };
 
 }  // namespace detops

@@ -52,7 +52,41 @@ void decode_range(const DecodeProblem& problem, int64_t begin, int64_t end) {
   }
 }
 
+template <class S>
+void pull_back_rows(const CodingGradientProblem problem, int64_t image, int64_t first, int size) {
+  const BoxSource& source = problem.coding.source;
+  Box<S> scratch[4][kDecodeStage];
+  const Box<S>* raw = read_rows(source.boxes, 3, image, first, size, scratch[0]);
+  const Box<S>* anchors = read_rows(source.anchors, 2, image, first, size, scratch[1]);
+  const Box<S>* variances = read_rows(source.anchor_variances, 2, image, first, size, scratch[2]);
+  const Box<S>* grad = read_rows(problem.grad, 2, image, first, size, scratch[3]);
+  auto* out =
+      static_cast<Box<S>*>(problem.coding.boxes) + image * problem.coding.num_anchors + first;
+  for (int i = 0; i < size; i += kLanes<S>) {
+    const auto tile = [=](const Box<S>* rows) { return load_boxes(rows + i, size - i); };
+    const Box<Vec<S>> scales =
+        source.anchor_variances ? tile(variances) : splat_box<Vec<S>>(source.variances_of<S>(0, 0));
+    store_boxes(out + i, source.pull_back(image, tile(raw), tile(anchors), scales, tile(grad)),
+                size - i);
+  }
+}
+
 }  // namespace
+
+template <>
+void solve(const CodingGradientProblem& problem, const Pool& pool) {
+  const int64_t per_image = problem.coding.num_anchors,
+                count = problem.coding.num_images * per_image;
+  with_compute_type(problem.coding.source.compute_type, [&](auto coordinate) {
+    parallel_ranges(pool, count, kBoxesPerTask, [&](int64_t begin, int64_t end) {
+      for (int size; begin < end; begin += size) {
+        const int64_t first = begin % per_image;
+        size = min<int64_t>(kDecodeStage, min(end - begin, per_image - first));
+        pull_back_rows<decltype(coordinate)>(problem, begin / per_image, first, size);
+      }
+    });
+  });
+}
 
 template <>
 void solve(const DecodeProblem& problem, const Pool& pool) {
