@@ -99,6 +99,21 @@ def test_spoiled_scenes_equal_torchvision(device, seed):
         assert run_nms(device, boxes, scores, t) == torchvision.ops.nms(boxes, scores, t).tolist()
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.seeded
+def test_few_boxes_in_fewer_piles_equal_torchvision(device, seed):
+    pick, rng = scenes.picker(seed), scenes.generator(seed)
+    for _ in range(60):
+        n = pick([3, 16, 17, 50, 100, 127, 128, 129])
+        piles = torch.randint(pick([1, 4, 12, 30]), (n, 1), generator=rng)
+        boxes = scenes.spoil(scenes.one_pile(n, rng) + 500 * piles, pick([0, 0.01]), rng)
+        scores = torch.randint(-2, pick([-1, 2, 1000]), (n,), generator=rng).float()
+        scores = scenes.spoil(scores, pick([0, 0.2]), rng)
+        t, limit = pick([-1, 0, 0.1, 0.3, 0.5, NAN]), pick([None, None, 3])
+        expected = torchvision.ops.nms(boxes, scores, t)[:limit].tolist()
+        assert run_nms(device, boxes, scores, t, max_output=limit) == expected
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.seeded
 def test_options_equal_reference(device, seed):

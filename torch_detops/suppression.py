@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._extension import ops, register, with_value_errors
 
 _nms = with_value_errors(ops.nms.default)
+# All that calling the op does, without a Python frame that is a tenth of a small call.
+_bare_nms = with_value_errors(ops.nms.default._op)
 _nms_padded = with_value_errors(ops.nms_padded.default)
 
 
@@ -40,10 +43,11 @@ def nms(
     >>> nms(boxes, torch.tensor([0.8, 0.9, 0.7]), 0.5)
     tensor([1, 2])
     """
-    if (
-        score_threshold is None and max_output is None
-    ):  # keywords would slow a small call by a fifth
-        return _nms(boxes, scores, iou_threshold, labels)
+    # Each argument slows a small call, and keywords do by a fifth.
+    if score_threshold is None and max_output is None and not is_dynamo_compiling():
+        if labels is None:
+            return _bare_nms(boxes, scores, iou_threshold)
+        return _bare_nms(boxes, scores, iou_threshold, labels)
     return _nms(
         boxes, scores, iou_threshold, labels, score_threshold=score_threshold, max_output=max_output
     )

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/multibox_target_problem.h"
+#include "core/rough_odds.h"
 #include "cpu/anchor_logits.h"
 #include "cpu/sort.h"
 

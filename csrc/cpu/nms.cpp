@@ -1,6 +1,7 @@
 // nms and nms_padded: rank the boxes, as few as max_output allows, and suppress.
 #include "core/nms_problem.h"
 #include "cpu/dispatch.h"
+#include "cpu/few_boxes.h"
 #include "cpu/shortlist.h"
 #include "cpu/survivors.h"
 
@@ -76,8 +77,10 @@ void gather(const NmsProblem& problem, int64_t image, const Key* keys, int64_t c
   });
 }
 
+// Returns how many it wrote to `indices`.
 template <class S, class Score>
-void solve_image(const NmsProblem& problem, int64_t image, const Pool& pool) {
+int64_t sort_and_suppress(const NmsProblem& problem, int64_t image, int64_t* indices,
+                          const Pool& pool) {
   const int64_t limit = problem.max_output;
   const Score lowest = problem.filter_scores ? problem.score_threshold : -kInfinity<double>;
   Shortlist<Score> shortlist(lowest);
@@ -93,8 +96,18 @@ void solve_image(const NmsProblem& problem, int64_t image, const Pool& pool) {
   }
 
   const int64_t count = min(survivors.size, limit);
-  int64_t* indices = problem.indices + image * limit;
   for (int64_t i = 0; i < count; ++i) indices[i] = key_index(survivors.keys[i]);
+  return count;
+}
+
+template <class S, class Score>
+void solve_image(const NmsProblem& problem, int64_t image, const Pool& pool) {
+  const int64_t limit = problem.max_output;
+  int64_t* indices = problem.indices + image * limit;
+  int64_t count = -1;
+  if (FewBoxes::suits(problem))
+    count = FewBoxes(problem, image).suppress(problem.iou_threshold, limit, indices);
+  if (count < 0) count = sort_and_suppress<S, Score>(problem, image, indices, pool);
   for (int64_t i = count; problem.padded && i < limit; ++i) indices[i] = -1;
   problem.counts[image] = count;
 }

@@ -13,6 +13,7 @@ class ScoreColumns {
       : table_(table),
         one_class_(table.num_classes - (table.background >= 0) == 1),
         groups_(ceil_div(table.num_classes, kGroupSize)) {
+    if (table.softmax()) totals_.reserve(table.num_anchors);
     if (groups_ > 1) group_highest_.reserve(groups_ * ceil_div(table.num_anchors, kWidth));
   }
 
@@ -70,7 +71,7 @@ class ScoreColumns {
   }
 
   DETOPS_INLINE V totals(int64_t anchor) const {
-    return table_.softmax() ? load(&table_.totals[anchor]) : V{};
+    return table_.softmax() ? load(&totals_[anchor]) : V{};
   }
 
   // Sets `values[i]` to `update(values[i], score, i)` along part of a column, a vector at a time.
@@ -121,7 +122,10 @@ class ScoreColumns {
       };
       int64_t i = 0;
       for (; size == kGroupSize && i + kWidth <= count; i += kWidth) {
-        reduce(i, kGroupSize, [](const S* values) { return load(values); });
+        reduce(i, kGroupSize, [](const S* values) {
+          __builtin_prefetch(values + 8 * kWidth);
+          return load(values);
+        });
       }
       for (; i < count; i += kWidth) {
         reduce(i, size, [&](const S* values) { return load_first(values, count - i, S{0}); });
@@ -150,7 +154,7 @@ class ScoreColumns {
     for (int64_t i = 0; i < count; i += kWidth) {
       V terms[kSoftmaxSums];
       for (int j = 0; j < kSoftmaxSums; ++j) terms[j] = j < used ? load(sums[j] + i) : V{};
-      store(&table_.totals[first + i], pairwise_sum(terms));
+      store(&totals_[first + i], pairwise_sum(terms));
     }
   }
 
@@ -193,6 +197,7 @@ class ScoreColumns {
   ScoreTable<S>& table_;
   const bool one_class_;  // then the bounds are the scores themselves
   const int64_t groups_;
+  Buffer<S> totals_;         // per anchor, for a softmax
   Buffer<V> group_highest_;  // raw scores, if there are several groups
 };
 

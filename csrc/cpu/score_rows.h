@@ -1,6 +1,7 @@
 // Reads a ScoreTable with one class per lane: for many classes that are adjacent in memory.
 #pragma once
 
+#include "core/rough_odds.h"
 #include "cpu/score_table.h"
 #include "cpu/shortlist.h"
 
@@ -34,9 +35,8 @@ class ScoreRows {
           for (int i = 0; i < count; ++i) background[i] = rows[i][table_.background];
           peak = max(peak, background);
         }
-        total = softmax_totals(rows, count, best, peak);
+        total = total_floors(rows, count, best, peak);
         store(&table_.peaks[first], peak);
-        store(&table_.totals[first], total);
       }
       store(&table_.bounds[first], activation_bound(table_.activation, best, peak, total));
     }
@@ -44,21 +44,21 @@ class ScoreRows {
 
   void offer(bool multi_label, Shortlist<S>& shortlist) const {
     const int64_t classes = table_.num_classes;
-    const Buffer<S> scratch(classes);
+    const Buffer<S> scratch(classes), terms(classes);
     for (int64_t first = 0; first < table_.num_anchors; first += kWidth) {
       uint32_t anchors = shortlist.may_enter(load(&table_.bounds[first]), first * classes);
       for (anchors &= first_lanes<S>(table_.num_anchors - first); anchors; anchors &= anchors - 1) {
         const int64_t anchor = first + lowest_lane(anchors);
         const S* row = table_.row(anchor, scratch.data());
         if (multi_label) {
-          for_each_vector(anchor, row, [&](int64_t label, V scores) {
+          for_each_vector(anchor, row, terms.data(), [&](int64_t label, V scores) {
             const uint32_t index = anchor * classes + label;
             if (const uint32_t lanes = shortlist.may_enter(scores, index)) {
               shortlist.offer(scores, lanes, index, 1);
             }
           });
         } else {
-          offer_best_class(anchor, row, scratch.data(), shortlist);
+          offer_best_class(anchor, row, terms.data(), shortlist);
         }
       }
     }
@@ -79,39 +79,60 @@ class ScoreRows {
     return max(highest, load_first(row + label, classes - label, S{0}) + load(gates + label));
   }
 
-  // NaN for the anchors that cannot reach the threshold, which saves their exponentials.
-  DETOPS_INLINE V softmax_totals(const S* const* rows, int count, V best, V peak) const {
-    constexpr int kVectors = kSoftmaxSums / kWidth;
+  // At most each anchor's total. Few anchors are ever offered, and only those get an exact one.
+  DETOPS_INLINE V total_floors(const S* const* rows, int count, V best, V peak) const {
     const int64_t classes = table_.num_classes;
     const V one = splat<V>(1);
     const auto needed = activation_bound(Activation::kSoftmax, best, peak, one) >= table_.threshold;
-    V sums[kWidth * kVectors];
+    uint32_t rest = lanes_where(needed) & first_lanes<S>(count);
+    if (!rest) return one;
+    V sums[kWidth];
     for (V& sum : sums) sum = V{};
-    for (uint32_t rest = lanes_where(needed) & first_lanes<S>(count); rest; rest &= rest - 1) {
+    for (; rest; rest &= rest - 1) {
       const int i = lowest_lane(rest);
-      const V row_peak = splat<V>(peak[i]);
-      V* row_sums = sums + i * kVectors;
+      const V reference = splat<V>(peak[i]);
+      V sum{};
       int64_t label = 0;
       for (; label + kWidth < classes; label += kWidth) {
-        row_sums[label / kWidth % kVectors] += exp(load(rows[i] + label) - row_peak);
+        sum += rough_odds_term(load(rows[i] + label), reference, V{});
       }
-      const V tail = exp(load_first(rows[i] + label, classes - label, peak[i]) - row_peak);
-      row_sums[label / kWidth % kVectors] += lane_numbers<S>() < S(classes - label) ? tail : V{};
+      const V tail = load_first(rows[i] + label, classes - label, -kInfinity<S>);
+      sums[i] = sum + rough_odds_term(tail, reference, V{});
     }
-    const V totals = fold_pairs<kWidth * kVectors>(sums, [](V a, V b) { return a + b; });
-    return needed ? totals : splat<V>(kNaN<S>);
+    const V odds = fold_pairs<kWidth>(sums, [](V a, V b) { return a + b; });
+    return max(one, rough_odds_floor(odds, classes));
   }
 
-  // Visits the activated scores, with NaN in the lanes of closed and absent classes.
-  template <class Visit>
-  DETOPS_INLINE void for_each_vector(int64_t anchor, const S* row, Visit visit) const {
+  // Leaves exp(logit - peak) in `terms`, and returns their total in every lane.
+  DETOPS_INLINE V exponentiate(const S* row, S peak, S* terms) const {
+    constexpr int kVectors = kSoftmaxSums / kWidth;
     const int64_t classes = table_.num_classes;
-    const Activation activation = table_.activation;
-    const V peak = splat<V>(table_.softmax() ? table_.peaks[anchor] : 0);
-    const V total = splat<V>(table_.softmax() ? table_.totals[anchor] : 1);
+    V sums[kVectors] = {};
     for (int64_t label = 0; label < classes; label += kWidth) {
-      const V raw = load_first(row + label, classes - label, peak[0]);
-      visit(label, activate(activation, raw, peak, total) + load(&table_.gates[label]));
+      const V tile = exp(load_first(row + label, classes - label, peak) - peak);
+      store(terms + label, tile);
+      sums[label / kWidth % kVectors] += lane_numbers<S>() < S(classes - label) ? tile : V{};
+    }
+    const auto add = [](V a, V b) { return a + b; };
+    return fold_lanes(fold_pairs<kVectors>(sums, add), add);
+  }
+
+  // Visits the activated scores, with NaN in the lanes of closed and absent classes. `terms` is
+  // scratch.
+  template <class Visit>
+  DETOPS_INLINE void for_each_vector(int64_t anchor, const S* row, S* terms, Visit visit) const {
+    const int64_t classes = table_.num_classes;
+    const S* gates = table_.gates.data();
+    if (!table_.softmax()) {
+      for (int64_t label = 0; label < classes; label += kWidth) {
+        const V raw = load_first(row + label, classes - label, S{0});
+        visit(label, activate(table_.activation, raw, V{}, V{}) + load(gates + label));
+      }
+      return;
+    }
+    const V total = exponentiate(row, table_.peaks[anchor], terms);
+    for (int64_t label = 0; label < classes; label += kWidth) {
+      visit(label, load(terms + label) / total + load(gates + label));
     }
   }
 
@@ -121,13 +142,11 @@ class ScoreRows {
     V highest = splat<V>(table_.bounds[anchor]);
     if (table_.activation != Activation::kNone) {
       highest = splat<V>(-kInfinity<S>);
-      for_each_vector(anchor, row, [&](int64_t label, V scores) {
+      for_each_vector(anchor, row, activated, [&](int64_t label, V scores) {
         store(activated + label, scores);
         highest = max(highest, scores);
       });
-      for (int width = kWidth; width > 1; width /= 2) {
-        highest = max(even_lanes(highest, highest), odd_lanes(highest, highest));
-      }
+      highest = fold_lanes(highest, [](V a, V b) { return max(a, b); });
       row = activated;
     }
     for (int64_t label = 0; label < table_.num_classes; label += kWidth) {

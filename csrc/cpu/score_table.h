@@ -18,10 +18,7 @@ struct ScoreTable {
         activation(problem.activation),
         threshold(static_cast<S>(problem.score_threshold)),
         bounds(num_anchors) {
-    if (softmax()) {
-      peaks.reserve(num_anchors);
-      totals.reserve(num_anchors);
-    }
+    if (softmax()) peaks.reserve(num_anchors);
     gates.assign(round_up(num_classes, kLanes<S>), kNaN<S>);
     for (int64_t label = 0; label < num_classes; ++label) {
       if (label != background) gates[label] = 0;
@@ -48,9 +45,9 @@ struct ScoreTable {
   const Activation activation;
   const S threshold;
 
-  Buffer<S> gates;          // per class, added to its scores: 0, or NaN to drop them
-  Buffer<S> bounds;         // per anchor: none of its candidates scores higher; NaN if it has none
-  Buffer<S> peaks, totals;  // per anchor: what `activate` needs for a softmax
+  Buffer<S> gates;   // per class, added to its scores: 0, or NaN to drop them
+  Buffer<S> bounds;  // per anchor: none of its candidates scores higher; NaN if it has none
+  Buffer<S> peaks;   // per anchor: the highest logit, for a softmax
 };
 
 }  // namespace detops::cpu::DETOPS_ISA

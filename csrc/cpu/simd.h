@@ -266,6 +266,15 @@ DETOPS_INLINE V fold_pairs(const V* vectors, Combine combine) {
   }
 }
 
+// Combines adjacent pairs of lanes until every lane holds the reduction of all.
+template <class V, class Combine>
+DETOPS_INLINE V fold_lanes(V vector, Combine combine) {
+  for (size_t span = sizeof(vector[0]); span < sizeof(V); span *= 2) {
+    vector = combine(even_lanes(vector, vector), odd_lanes(vector, vector));
+  }
+  return vector;
+}
+
 // One box per lane, from `count` >= 1 consecutive boxes. Spare lanes hold zero boxes.
 template <class S>
 DETOPS_INLINE Box<Vec<S>> load_boxes(const Box<S>* boxes, int64_t count) {
