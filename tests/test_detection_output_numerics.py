@@ -87,9 +87,25 @@ def test_softmax(device, dtype, num_classes):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_softmax_of_special_values(device, dtype):
+@pytest.mark.parametrize("spread", [0, 0.01, 0.3, 2, 30])
+@pytest.mark.parametrize("num_classes", [7, 40])
+def test_the_best_softmax_scores_are_found_among_many(device, dtype, spread, num_classes):
+    """Estimates decide which anchors are looked at. They must not hide any."""
+    logits = spread * torch.randn(900, num_classes, generator=scenes.generator(1), dtype=dtype)
+    best = activated(device, logits, "softmax").flatten().sort(descending=True, stable=True)
+    inputs = logits.new_zeros(1, 900, 4).to(device), logits[None].to(device)
+    options = {"activation": "softmax", "background": None, "max_detections": 50}
+    for threshold in 0, best.values[49].item():
+        found = detops.detection_output(*inputs, score_threshold=threshold, **options)
+        indices = found.anchor_indices[0] * num_classes + found.labels[0]
+        assert indices.tolist() == best.indices[:50].tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("absent_classes", [0, 20])
+def test_softmax_of_special_values(device, dtype, absent_classes):
     rows = [[0, -INF, 0], [3e38, -3e38, 0], [NAN, 0, 1], [0, 1, NAN], [0, INF, 1], [-INF] * 3]
-    logits = torch.tensor(rows, dtype=dtype)
+    logits = torch.tensor([row + [-INF] * absent_classes for row in rows], dtype=dtype)
     scores = activated(device, logits, "softmax")
     torch.testing.assert_close(scores, logits.softmax(1), rtol=0, atol=0, equal_nan=True)
 

@@ -25,7 +25,7 @@ class ImageDetector {
         classes_(problem.num_classes),
         table_(problem, image),
         quotas_(problem),
-        survivors_(!problem.class_agnostic && classes_ - (problem.background >= 0) > 1) {}
+        survivors_(!problem.class_agnostic && several_classes_) {}
 
   // Returns the number of rows written.
   int64_t run() {
@@ -43,9 +43,14 @@ class ImageDetector {
     Shortlist<Score> shortlist(table_.threshold);
     const int64_t offers = problem_.num_anchors * (problem_.multi_label ? classes_ : 1);
     int64_t ranked = 0, count = 0;
-    while (count < problem_.max_detections && !shortlist.exhausted() &&
-           (!ranked || narrow_search())) {
-      shortlist.begin_round(round_size(problem_.max_detections - count, ranked, count), offers);
+    for (bool first = true;
+         count < problem_.max_detections && !shortlist.exhausted() && (first || narrow_search());
+         first = false) {
+      const int64_t wanted = round_size(problem_.max_detections - count, ranked, count);
+      shortlist.begin_round(wanted, offers);
+      if (first && several_classes_) {
+        shortlist.guess_cut(table_.bounds.data(), problem_.num_anchors, wanted, table_.slack());
+      }
       reader.offer(problem_.multi_label, shortlist);
       const Key* keys =
           shortlist.end_round(reader.offers_in_index_order() || !problem_.multi_label, pool_);
@@ -133,6 +138,7 @@ class ImageDetector {
   const int64_t image_;
   const Pool& pool_;
   const uint32_t classes_;
+  const bool several_classes_ = classes_ - (problem_.background >= 0) > 1;
   ScoreTable<Score> table_;
   Quotas quotas_;
   Survivors<S, Key> survivors_;

@@ -20,7 +20,8 @@ class FewBoxes {
     boxes_ = read_boxes(boxes, image * boxes.stride[0], boxes.stride[1], boxes.stride[2], count_,
                         box_scratch_);
     float scratch[kMaxBoxes];
-    const float* line = read_line(scores, image * scores.stride[0], scores.stride[1], count_, scratch);
+    const float* line =
+        read_line(scores, image * scores.stride[0], scores.stride[1], count_, scratch);
     for (int first = 0; first < count_; first += kWidth) {
       Tile& tile = tiles_[first / kWidth];
       tile.boxes = load_boxes(boxes_ + first, count_ - first);

@@ -9,22 +9,6 @@
 
 namespace detops::cpu::DETOPS_ISA {
 
-// The n-th smallest of the values, from n = 1, with its `loose_bits` lowest bits possibly raised.
-template <class Bits>
-Bits nth_smallest(const Bits* values, int64_t count, int64_t n, int loose_bits) {
-  const int width = bit_width(varying_bits(values, count));
-  if (width == 0) return values[0];
-  Bits bound = values[0] | ~Bits{0} >> (8 * sizeof(Bits) - width);
-  for (int bit = width - 1; bit >= loose_bits; --bit) {
-    const Bits lower = bound ^ Bits{1} << bit;
-    Bits reached = 0;
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) reached += values[i] <= lower;
-    if (static_cast<int64_t>(reached) >= n) bound = lower;
-  }
-  return bound;
-}
-
 template <class S>
 class Miner {
  public:

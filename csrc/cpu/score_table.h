@@ -27,6 +27,9 @@ struct ScoreTable {
 
   bool softmax() const { return activation == Activation::kSoftmax; }
 
+  // About how far above an anchor's best score its bound may be.
+  S slack() const { return activation == Activation::kNone ? 1 : softmax() ? 1.08 : 1.0001; }
+
   bool is_open(int64_t label) const { return gates[label] == 0; }
 
   // All of one anchor's raw scores.

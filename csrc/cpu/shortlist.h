@@ -1,6 +1,7 @@
 // Hands out candidates best first, a round at a time, without storing or sorting the rest.
 #pragma once
 
+#include "core/math.h"
 #include "cpu/sort.h"
 
 namespace detops::cpu::DETOPS_ISA {
@@ -24,6 +25,24 @@ class Shortlist {
     size_ = 0;
     capacity_ = min(2 * wanted, offers + 1);
     keys_.reserve(capacity_ + kLanes<S>);
+  }
+
+  // Starts the first round's cut at about the `wanted`-th highest of `bounds`, not at the floor,
+  // from where it would take several times as many offers to rise. Any cut is correct.
+  // A bound may be `slack` times the score that it stands for.
+  void guess_cut(const S* bounds, int64_t count, int64_t wanted, S slack) {
+    using Bits = BitsOf<S>;
+    if (count < 2 * wanted) return;
+    const Buffer<Bits> ranks(count);
+    int64_t size = 0;
+    for (int64_t i = 0; i + kLanes<S> <= count; i += kLanes<S>) {
+      const Vec<S> tile = load(bounds + i);
+      if (const uint32_t lanes = lanes_where(tile >= cut_score_))
+        size += store_lanes(&ranks[size], rank_bits(tile), lanes);
+    }
+    if (size < 2 * wanted) return;
+    const Bits nth = nth_smallest(ranks.data(), size, wanted, FloatFormat<S>::kMantissaBits - 6);
+    set_cut(min(floor_, rank_key(score_from_rank_bits<S>(nth) / slack, UINT32_MAX)));
   }
 
   // The lanes whose score may make the cut, given that no index is below `lowest_index`.
