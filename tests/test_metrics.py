@@ -259,8 +259,9 @@ def test_large_sets_on_any_number_of_threads(device, set_threads, classes, dtype
 
 
 @pytest.mark.parametrize(("classes", "caps"), [(70, 1), (23, 3), (3, 33), (3, 64)])
-def test_more_curves_than_are_sampled_at_once(device, classes, caps):
-    scene = dataset(6, images=3, classes=classes, gts=150) | {
+@pytest.mark.parametrize("gts", [2, 150])
+def test_more_curves_than_are_sampled_at_once(device, classes, caps, gts):
+    scene = dataset(6, images=3, classes=classes, gts=gts) | {
         "max_dets": list(range(caps, 0, -1)),
         "iou_thresholds": [0.3, 0.6, 0.7],
         "recall_thresholds": [0.9, 0, 0.25, 1, 0.1],

@@ -90,21 +90,18 @@ class CurveBlock {
         scores_(scores),
         first_pair_(first_pair),
         count_(num_pairs * problem.num_caps),
-        needed_(problem.num_points * count_) {
+        needed_(problem.num_points * pitch_) {
     const int64_t caps = problem.num_caps, ranges = problem.num_ranges;
-    for (int64_t i = 0; i < count_; ++i) {
-      const int64_t pair = first_pair + i / caps;
-      num_gt_[i] = problem.num_gt_of(pair % ranges, pair / ranges);
-      first_scores_[i] = first_score(pair / ranges, i % caps);
-    }
-    double totals[kMaxCurves];
-    for (int64_t i = 0; i < count_; ++i) totals[i] = max<int64_t>(num_gt_[i], 1);
-    for (int64_t r = 0, count = count_; r < problem.num_points; ++r) {
-      int32_t* __restrict needed = &needed_[r * count];
-      const double point = problem.recall_points[r];
-      for (int64_t i = 0; i < count; ++i) {
-        needed[i] = metrics::true_positives_to_reach(point, totals[i]);
+    for (int64_t pair = first_pair, i = 0; i < count_; ++pair) {
+      const int64_t label = pair / ranges, num_gt = problem.num_gt_of(pair % ranges, label);
+      for (int64_t cap = 0; cap < caps; ++cap, ++i) {
+        num_gt_[i] = num_gt;
+        first_scores_[i] = first_score(label, cap);
+        has_gt_[i / kWidth] |= num_gt > 0;
       }
+    }
+    for (int64_t first = 0; first < count_; first += kWidth) {
+      if (has_gt_[first / kWidth]) find_needed(first);
     }
   }
 
@@ -136,12 +133,29 @@ class CurveBlock {
   }
 
  private:
+  using V = Vec<double>;
+  static constexpr int kWidth = kLanes<double>;
+
   struct Sample {
     double precision, score;
   };
 
   DETOPS_INLINE int64_t all_curves() const {
     return problem_.num_classes * problem_.num_ranges * problem_.num_caps;
+  }
+
+  // For a vector of curves from `first` on.
+  void find_needed(int64_t first) {
+    double totals[kWidth];
+    for (int k = 0; k < kWidth; ++k)
+      totals[k] = first + k < count_ ? max<int64_t>(num_gt_[first + k], 1) : 1;
+    for (int64_t r = 0, points = problem_.num_points; r < points; ++r) {
+      int32_t* __restrict needed = &needed_[r * pitch_ + first];
+      const double point = problem_.recall_points[r];
+#pragma GCC unroll 1
+      for (int k = 0; k < kWidth; ++k)
+        needed[k] = metrics::true_positives_to_reach(point, totals[k]);
+    }
   }
 
   // Of the class's first prediction within the cap, or 0 if there is none.
@@ -181,7 +195,7 @@ class CurveBlock {
     const int64_t points = problem_.num_points;
     const double* scores = scores_;
     for (int64_t r = 0; r < min(found, points); ++r) {
-      const int64_t k = found <= points ? r + 1 : clamp<int64_t>(needed_[r * count_ + i], 1, found);
+      const int64_t k = found <= points ? r + 1 : clamp<int64_t>(needed_[r * pitch_ + i], 1, found);
       curve[k] = {precisions[k], scores[positions[k]]};
     }
     curve[0] = {highest, first_scores_[i]};
@@ -189,14 +203,12 @@ class CurveBlock {
   }
 
   void write_samples(int64_t threshold, double* ap) const {
-    using V = Vec<double>;
     using Indices = Vec<int64_t>;
-    constexpr int kWidth = kLanes<double>;
     const int64_t count = count_, points = problem_.num_points, curves = all_curves();
     const Sample* samples = samples_.data();
     alignas(kVectorBytes) double sums[kMaxCurves], tails[kMaxCurves];
     for (int64_t i = 0; i < count; ++i) {
-      sums[i] = 0;
+      sums[i] = num_gt_[i] ? 0 : kNaN<double>;
       tails[i] = samples[starts_[i] + lasts_[i]].precision;
     }
     for (int64_t point = 0; point < points; ++point) {
@@ -204,9 +216,14 @@ class CurveBlock {
           (threshold * points + point) * curves + first_pair_ * problem_.num_caps;
       double* __restrict precision = problem_.pr_curve + offset;
       double* __restrict score = problem_.pr_scores + offset;
-      const int32_t* needed = &needed_[point * count];
+      const int32_t* needed = &needed_[point * pitch_];
       int64_t i = 0;
       for (; i + kWidth <= count; i += kWidth) {
+        if (!has_gt_[i / kWidth]) {
+          store(precision + i, splat<V>(kNaN<double>));
+          store(score + i, splat<V>(kNaN<double>));
+          continue;
+        }
         const Indices wanted = load_widened(needed + i), lasts = load(lasts_ + i);
         V precisions = load(tails + i), scores = precisions;
         if (lanes_where(wanted < lasts)) {
@@ -223,7 +240,8 @@ class CurveBlock {
         store(sums + i, load(sums + i) + precisions);
       }
       for (; i < count; ++i) {
-        const Sample sample = samples[starts_[i] + min<int64_t>(needed[i], lasts_[i])];
+        const Sample sample =
+            samples[starts_[i] + (num_gt_[i] ? min<int64_t>(needed[i], lasts_[i]) : 0)];
         sums[i] += precision[i] = sample.precision;
         score[i] = sample.score;
       }
@@ -234,9 +252,10 @@ class CurveBlock {
   const DetectionAccumulateProblem& problem_;
   const OutcomeBits& bits_;
   const double* const scores_;
-  const int64_t first_pair_, count_;
-  const Buffer<int32_t> needed_;  // [R, count]: the sample that each recall point reads
+  const int64_t first_pair_, count_, pitch_ = round_up(count_, kWidth);
+  const Buffer<int32_t> needed_;  // [R, pitch]: the sample that each recall point reads
   int64_t num_gt_[kMaxCurves];
+  bool has_gt_[kMaxCurves / kWidth] = {};  // of each vector of curves
   double first_scores_[kMaxCurves];
 
   // At the threshold at hand: the samples of all curves, end to end.
