@@ -185,3 +185,27 @@ def test_a_size_that_overflows_or_is_capped_leaves_the_other_gradients(device, c
         weights = boxes.new_tensor([[-1, 0, 3, 1]])
         (grad,) = torch.autograd.grad(boxes, offsets, weights, create_graph=create_graph)
         assert grad.tolist() == [[20, 20, expected, 10]]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("cap", [None, 4.0])
+@pytest.mark.parametrize("clip_hw", [None, (100, 100)])
+@pytest.mark.parametrize("column", range(4))
+@pytest.mark.parametrize("value", [math.nan, math.inf, 1e9])
+def test_a_wild_offset_spoils_the_gradients_that_it_does_in_torch(
+    device, create_graph, cap, clip_hw, column, value
+):
+    """Loss scalers find an overflow by the gradients that are not finite."""
+    call = decoding_call(0, "center_size", n=1) | {"max_log_scale": cap, "clip_hw": clip_hw}
+    offsets = torch.zeros(2, 1, 4, dtype=torch.float64)
+    offsets[0, 0, column] = value
+    inputs = offsets.requires_grad_(), offsets.detach().to(device).requires_grad_()
+    boxes = (
+        reference.decode(**call | {"boxes": inputs[0]}),
+        decode(**placed(call, device) | {"boxes": inputs[1]}),
+    )
+    expected, actual = (
+        torch.autograd.grad(result.sum(), leaf, create_graph=create_graph)[0]
+        for result, leaf in zip(boxes, inputs, strict=True)
+    )
+    torch.testing.assert_close(actual.cpu(), expected, equal_nan=True)

@@ -203,7 +203,7 @@ def test_opcheck():
 @pytest.mark.parametrize("label", [3, -1, 2**40])
 def test_a_label_that_is_no_column_is_named(label):
     offsets, logits, targets = small_case()
-    targets.cls_target[0, 1] = label
+    targets.cls_target[0, 1], targets.cls_target[0, 2:] = label, -5
     message = f"^multibox_loss: cls_target must be one of the 3 columns .*, got {label}$"
     with pytest.raises(ValueError, match=message):
         detops.multibox_loss(offsets, logits, targets)

@@ -65,16 +65,19 @@ DETOPS_INLINE Dual<T> log(Dual<T> x) {
 }
 
 // As in torch.clamp, `a` keeps its slope where the bound leaves it equal, which NaN never is.
+// Elsewhere the slope is multiplied by 0, so an overflow still shows. Bounds are constants.
 template <class T>
 DETOPS_INLINE Dual<T> max(Dual<T> a, Dual<T> bound) {
   const T value = max(a.value, bound.value);
-  return {value, value == a.value ? a.slope : bound.slope};
+  return {value, a.slope * (value == a.value ? splat<T>(1) : T{})};
 }
 
+// An infinite bound stands for none, so it lets NaN through.
 template <class T>
 DETOPS_INLINE Dual<T> min(Dual<T> a, Dual<T> bound) {
   const T value = min(a.value, bound.value);
-  return {value, value == a.value ? a.slope : bound.slope};
+  const auto unchanged = (value == a.value) | (bound.value == kInfinity<ScalarOf<T>>);
+  return {value, a.slope * (unchanged ? splat<T>(1) : T{})};
 }
 
 }  // namespace detops

@@ -1,5 +1,5 @@
 // A filter in front of a sum of exponentials, in one pass and without exp. An anchor's rough odds
-// against one of its logits are the sum, in any order, of rough_odds_term over the others.
+// against one of its logits are the sum, in any order, of rough_odds_term over its logits.
 #pragma once
 
 #include "core/math.h"

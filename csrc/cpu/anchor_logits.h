@@ -114,7 +114,7 @@ class SoftmaxTile {
   // prefetcher is called for each column, as there is time here to wait for memory.
   template <class... Prefetchers>
   Sums exponentiate(int64_t skipped, const Prefetchers... prefetchers) {
-    V* __restrict const columns = columns_.data();
+    V* const columns = columns_.data();
     const int64_t classes = classes_;
     if (skipped >= 0) columns[skipped] = splat<V>(-kInfinity<S>);
     const V shift = logit_shift(largest());

@@ -30,17 +30,17 @@ class ImageRows {
     scores_.reserve(count);
     keys_.reserve(count);
     spare_.reserve(count);
-    Row* __restrict const rows = rows_.data();
-    double* __restrict const scores = scores_.data();
-    uint64_t* __restrict const keys = keys_.data();
+    Row* const rows = rows_.data();
+    double* const scores = scores_.data();
+    uint64_t* const keys = keys_.data();
     for (int64_t i = 0; i < count; ++i) {
       const uint32_t row = order[begin + i];
       rows[i] = {row, static_cast<int32_t>(preds.labels[row])};
       scores[i] = preds.scores[row];
       keys[i] = i;
     }
-    sort_rows(keys_.data(), spare_.data(), count, Pool{},
-              [scores = scores_.data()](uint32_t i) { return rank_bits(scores[i]); });
+    sort_rows(keys, spare_.data(), count, Pool{},
+              [scores](uint32_t i) { return rank_bits(scores[i]); });
   }
 
   struct Row {

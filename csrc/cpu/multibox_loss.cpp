@@ -126,7 +126,8 @@ class Block {
     }
     if (count && largest >= classes) {
       sums.has_bad_label = true;
-      sums.bad_label = largest;
+      while (static_cast<uint64_t>(*labels) < classes) ++labels;
+      sums.bad_label = *labels;
       return false;
     }
     for (int64_t i = num_counted_; i % kLanes<float>; ++i) labels_[i] = 0;

@@ -49,7 +49,7 @@ struct ScoreTable {
   const S threshold;
 
   Buffer<S> gates;   // per class, added to its scores: 0, or NaN to drop them
-  Buffer<S> bounds;  // per anchor: none of its candidates scores higher; NaN if it has none
+  Buffer<S> bounds;  // per anchor: none of its candidates scores higher; NaN rules all out
   Buffer<S> peaks;   // per anchor: the highest logit, for a softmax
 };
 
