@@ -73,6 +73,7 @@ def test_cuda_tensor_given_to_a_cpu_build(name):
     """Dispatches as a CUDA tensor would, which needs no GPU."""
     op = getattr(torch.ops.torch_detops, name).default
     samples = {"Tensor": torch.zeros(1), "float": 0.5, "int": 1, "bool": False, "str": ""}
+    samples |= {"Optional[Tensor]": None, "Optional[float]": None}
     required = {
         argument.name: samples.get(str(argument.type), [])
         for argument in op._schema.arguments

@@ -22,7 +22,7 @@ def build(compiler, *options):
 @pytest.fixture(scope="module")
 def expected():
     _, *hashes = output_of(build("g++"), cwd=ROOT).splitlines()
-    assert len(set(hashes)) == len(hashes) == 48 * 5
+    assert len(set(hashes)) == len(hashes) == 48 * 7
     return hashes
 
 

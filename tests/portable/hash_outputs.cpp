@@ -8,6 +8,7 @@
 #include "core/detection_accumulate_problem.h"
 #include "core/detection_match_problem.h"
 #include "core/detection_problem.h"
+#include "core/multibox_loss_problem.h"
 #include "core/multibox_target_problem.h"
 #include "core/nms_problem.h"
 #include "cpu/dispatch.h"
@@ -246,11 +247,65 @@ void detection_metric_curves() {
 }
 
 template <class S>
+void multibox_loss() {
+  const int64_t n = pick({90, 1500}), c = pick({2, 7, 81}), rows = kImages * n;
+  const auto offsets = numbers<S>(4 * rows, -2, 2), targets = numbers<S>(4 * rows, -2, 2);
+  const auto logits = numbers<S>(rows * c, -12, 4);
+  const auto labels = integers(rows, 0, c), matched = integers(rows, pick({-1, -2}), 1);
+  LossSums sums;
+  MultiboxLossProblem p{kImages,
+                        n,
+                        c,
+                        view(offsets, 4 * n, 4, 1),
+                        view(targets, 4 * n, 4, 1),
+                        below(2) ? view(logits, n * c, c, 1) : view(logits, n * c, 1, n),
+                        view(labels, n, 1),
+                        view(matched, n, 1),
+                        &sums,
+                        nullptr,
+                        nullptr,
+                        0.3,
+                        0.7};
+  cpu::run(p, {});
+  const std::vector<double> losses{sums.loc, sums.cls};
+  std::vector<S> offsets_grad(offsets.size()), logits_grad(logits.size());
+  p.loc_preds_grad = offsets_grad.data();
+  p.cls_logits_grad = logits_grad.data();
+  cpu::run(p, {});
+  report("multibox_loss", losses, offsets_grad, logits_grad);
+}
+
+template <class S>
+void coding_gradient() {
+  constexpr int64_t n = 333;
+  CodingGradientProblem p{};
+  BoxSource& source = p.coding.source;
+  source.inverse = below(2);
+  const auto input = source.inverse ? boxes<S>(n, 30) : numbers<S>(4 * n, -3, 3);
+  const auto anchors = boxes<S>(n, 30), grad = numbers<S>(4 * n, -1, 1);
+  p.coding.num_images = p.coding.boxes_per_anchor = 1;
+  p.coding.num_anchors = n;
+  source.boxes = view(input, 0, 4, 0, 1);
+  source.anchors = view(anchors, 0, 4, 1);
+  source.compute_type = kDTypeOf<S>;
+  source.coding = pick({Coding::kCenterSize, Coding::kCenterSize, Coding::kCornerSize});
+  source.variances = {0.1, 0.1, 0.2, 0.2};
+  source.max_log_scale = 0.5;
+  p.grad = view(grad, 0, 4, 1);
+  std::vector<S> input_grad(4 * n);
+  p.coding.boxes = input_grad.data();
+  cpu::run(p, {});
+  report("coding_gradient", input_grad);
+}
+
+template <class S>
 void every_op() {
   nms<S>();
   detection_output<S>();
   multibox_target<S>();
   detection_metric_curves<S>();
+  multibox_loss<S>();
+  coding_gradient<S>();
 }
 
 }  // namespace
