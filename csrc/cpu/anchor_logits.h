@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/mining.h"
+#include "cpu/read.h"
 #include "cpu/runtime.h"
 #include "cpu/transpose.h"
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/detection_accumulate_problem.h"
+#include "cpu/read.h"
 #include "cpu/row_order.h"
 
 namespace detops::cpu::DETOPS_ISA {

@@ -1,5 +1,6 @@
 #include "cpu/decode.h"
 #include "cpu/dispatch.h"
+#include "cpu/read.h"
 
 namespace detops::cpu::DETOPS_ISA {
 namespace {

@@ -1,6 +1,7 @@
 // detection_match: walk each image's predictions by score, settling up to 64 slots at once.
 #include "cpu/dispatch.h"
 #include "cpu/match_turns.h"
+#include "cpu/read.h"
 
 namespace detops::cpu::DETOPS_ISA {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "core/nms_problem.h"
 #include "core/order.h"
-#include "cpu/simd.h"
+#include "cpu/read.h"
 
 namespace detops::cpu::DETOPS_ISA {
 

@@ -3,6 +3,7 @@
 
 #include "core/detection_match_problem.h"
 #include "cpu/column.h"
+#include "cpu/read.h"
 #include "cpu/row_order.h"
 
 namespace detops::cpu::DETOPS_ISA {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/ground_truths.h"
+#include "cpu/read.h"
 
 namespace detops::cpu::DETOPS_ISA {
 

@@ -4,6 +4,7 @@
 #include "cpu/anchor_logits.h"
 #include "cpu/dispatch.h"
 #include "cpu/narrow.h"
+#include "cpu/read.h"
 
 namespace detops::cpu::DETOPS_ISA {
 namespace {

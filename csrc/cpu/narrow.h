@@ -1,6 +1,7 @@
 // Writes results in a tensor's own floating type, rounded to nearest even.
 #pragma once
 
+#include "core/view.h"
 #include "cpu/simd.h"
 
 namespace detops::cpu::DETOPS_ISA {
@@ -22,6 +23,25 @@ DETOPS_INLINE uint16_t narrow_to_float16(float value) {
   const uint32_t rounded = min((subnormal & tiny) | (normal & ~tiny), 0x7c00u);
   const uint32_t payload = -uint32_t{magnitude > 0x7f800000u} & (0x200u | (bits >> 13 & 0x3ffu));
   return rounded | payload | (bits >> 16 & 0x8000u);
+}
+
+// Converts as many of `count` values as the processor can at once, and says how many.
+DETOPS_INLINE int64_t narrow_float16_vectors([[maybe_unused]] const float* floats,
+                                             [[maybe_unused]] int64_t count,
+                                             [[maybe_unused]] uint16_t* halves) {
+  int64_t i = 0;
+#if defined(__AVX512F__)
+  for (; i + 16 <= count; i += 16) {
+    _mm256_storeu_si256((__m256i*)(halves + i),
+                        _mm512_maskz_cvtps_ph(0xffff, load(floats + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+#elif defined(__F16C__)
+  for (; i + 8 <= count; i += 8) {
+    _mm_storeu_si128((__m128i*)(halves + i),
+                     _mm256_cvtps_ph(load(floats + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+  return i;
 }
 
 template <class S>

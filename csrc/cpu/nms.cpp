@@ -2,6 +2,7 @@
 #include "core/nms_problem.h"
 #include "cpu/dispatch.h"
 #include "cpu/few_boxes.h"
+#include "cpu/read.h"
 #include "cpu/shortlist.h"
 #include "cpu/survivors.h"
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/detection_problem.h"
+#include "cpu/read.h"
 #include "cpu/runtime.h"
-#include "cpu/simd.h"
 
 namespace detops::cpu::DETOPS_ISA {
 

@@ -1,11 +1,9 @@
-// Vectors as wide as the instruction set being compiled for. The only file with intrinsics.
+// Vectors as wide as the instruction set being compiled for.
 #pragma once
 
-#include <type_traits>
 #include <utility>
 
 #include "core/box.h"
-#include "core/view.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -176,46 +174,6 @@ DETOPS_INLINE Vec<S> load_first(const S* values, int64_t count, S fill) {
 #endif
 }
 
-// A vector from pieces of 16 bytes, of which `address(i)` has the i-th.
-template <class S, class Address>
-DETOPS_INLINE Vec<S> load_pieces(Address address) {
-#ifdef __AVX2__
-  const auto piece = [&](int i) {
-    return _mm_loadu_ps(reinterpret_cast<const float*>(address(i)));
-  };
-#endif
-#if defined(__AVX512F__)
-  __m512 vector = _mm512_castps128_ps512(piece(0));
-  vector = _mm512_mask_broadcast_f32x4(vector, 0x00f0, piece(1));
-  vector = _mm512_mask_broadcast_f32x4(vector, 0x0f00, piece(2));
-  return (Vec<S>)_mm512_mask_broadcast_f32x4(vector, 0xf000, piece(3));
-#elif defined(__AVX2__)
-  return (Vec<S>)_mm256_set_m128(piece(1), piece(0));
-#else
-  return load<S>(address(0));
-#endif
-}
-
-template <class S, class Address>
-DETOPS_INLINE void store_pieces(Address address, Vec<S> vector) {
-#ifdef __AVX2__
-  const auto put = [&](int i, __m128 piece) {
-    _mm_storeu_ps(reinterpret_cast<float*>(address(i)), piece);
-  };
-#endif
-#if defined(__AVX512F__)
-  put(0, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 0));
-  put(1, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 1));
-  put(2, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 2));
-  put(3, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 3));
-#elif defined(__AVX2__)
-  put(0, _mm256_castps256_ps128((__m256)vector));
-  put(1, _mm256_extractf128_ps((__m256)vector, 1));
-#else
-  store(address(0), vector);
-#endif
-}
-
 // The given lanes of `a` followed by `b`.
 template <size_t... kLane, class V>
 DETOPS_INLINE V shuffle(V a, V b) {
@@ -337,101 +295,6 @@ DETOPS_INLINE int store_lanes(E* out, Vec<E> vector, uint32_t lanes) {
   }
   return count;
 #endif
-}
-
-// These two convert as many of `count` values as the processor can at once, and say how many.
-DETOPS_INLINE int64_t widen_float16_vectors([[maybe_unused]] const uint16_t* halves,
-                                            [[maybe_unused]] int64_t count,
-                                            [[maybe_unused]] float* floats) {
-  int64_t i = 0;
-#ifdef __AVX512F__
-  for (; i + 16 <= count; i += 16) {
-    store(floats + i,
-          _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)(halves + i))));
-  }
-#endif
-#ifdef __F16C__
-  for (; i + 8 <= count; i += 8) {
-    store(floats + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(halves + i))));
-  }
-#endif
-  return i;
-}
-
-DETOPS_INLINE int64_t narrow_float16_vectors([[maybe_unused]] const float* floats,
-                                             [[maybe_unused]] int64_t count,
-                                             [[maybe_unused]] uint16_t* halves) {
-  int64_t i = 0;
-#if defined(__AVX512F__)
-  for (; i + 16 <= count; i += 16) {
-    _mm256_storeu_si256((__m256i*)(halves + i),
-                        _mm512_maskz_cvtps_ph(0xffff, load(floats + i), _MM_FROUND_TO_NEAREST_INT));
-  }
-#elif defined(__F16C__)
-  for (; i + 8 <= count; i += 8) {
-    _mm_storeu_si128((__m128i*)(halves + i),
-                     _mm256_cvtps_ph(load(floats + i), _MM_FROUND_TO_NEAREST_INT));
-  }
-#endif
-  return i;
-}
-
-// Asks for the cache lines of items that are `step` bytes apart. They need not exist.
-// GCC drops a function or lambda that only prefetches, unless inlining it is forced.
-struct Prefetcher {
-  const void* start;
-  int64_t step;
-
-  DETOPS_INLINE void operator()(int64_t i) const {
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + i * step));
-  }
-};
-
-// How far ahead a loop asks for rows that lie far apart in memory.
-constexpr int64_t kPrefetchRows = 32;
-
-DETOPS_INLINE Prefetcher row_prefetcher(const View& view) {
-  return {view.data, view.stride[0] * element_bytes(view.dtype)};
-}
-
-// `count` elements of `view`, `step` apart, as consecutive values of type S: in place if they
-// already are, and otherwise converted into `scratch`.
-template <class S>
-DETOPS_INLINE const S* read_line(const View& view, int64_t offset, int64_t step, int64_t count,
-                                 S* __restrict scratch) {
-  int64_t i = 0;
-  if (view.dtype == kDTypeOf<S>) {
-    const S* values = view.as<S>() + offset;
-    if (step == 1) return values;
-    if (step == 2) {  // worth a vectorised loop: one class and a background
-      for (; i < count; ++i) scratch[i] = values[2 * i];
-    }
-    for (; i < count; ++i) scratch[i] = values[i * step];
-  } else if (step == 1 && view.dtype == DType::kFloat32) {
-    for (; i < count; ++i) scratch[i] = view.as<float>()[offset + i];
-  } else if (step == 1 && view.dtype == DType::kInt32) {
-    for (; i < count; ++i) scratch[i] = view.as<int32_t>()[offset + i];
-  } else if (step == 1 && view.dtype == DType::kBFloat16) {
-    for (; i < count; ++i) scratch[i] = widen_bfloat16(view.as<uint16_t>()[offset + i]);
-  } else if (step == 1 && view.dtype == DType::kFloat16) {
-    const uint16_t* halves = view.as<uint16_t>() + offset;
-    if constexpr (std::is_same_v<S, float>) i = widen_float16_vectors(halves, count, scratch);
-    for (; i < count; ++i) scratch[i] = widen_float16(halves[i]);
-  }
-  for (; i < count; ++i) scratch[i] = view.at<S>(offset + i * step);
-  return scratch;
-}
-
-// Likewise `count` boxes, `row_step` apart, whose values are `step` apart.
-template <class S>
-DETOPS_INLINE const Box<S>* read_boxes(const View& view, int64_t offset, int64_t row_step,
-                                       int64_t step, int64_t count, Box<S>* scratch) {
-  if (row_step == 4 * step) {
-    return reinterpret_cast<const Box<S>*>(read_line(view, offset, step, 4 * count, &scratch->x1));
-  }
-  for (int64_t i = 0; i < count; ++i) scratch[i] = view.box_at<S>(offset + i * row_step, step);
-  return scratch;
 }
 
 }  // namespace detops::cpu::DETOPS_ISA

@@ -11,6 +11,46 @@ namespace detops::cpu::DETOPS_ISA {
 template <class S>
 constexpr int kPieceLanes = 16 / sizeof(S);
 
+// A vector from pieces of 16 bytes, of which `address(i)` has the i-th.
+template <class S, class Address>
+DETOPS_INLINE Vec<S> load_pieces(Address address) {
+#ifdef __AVX2__
+  const auto piece = [&](int i) {
+    return _mm_loadu_ps(reinterpret_cast<const float*>(address(i)));
+  };
+#endif
+#if defined(__AVX512F__)
+  __m512 vector = _mm512_castps128_ps512(piece(0));
+  vector = _mm512_mask_broadcast_f32x4(vector, 0x00f0, piece(1));
+  vector = _mm512_mask_broadcast_f32x4(vector, 0x0f00, piece(2));
+  return (Vec<S>)_mm512_mask_broadcast_f32x4(vector, 0xf000, piece(3));
+#elif defined(__AVX2__)
+  return (Vec<S>)_mm256_set_m128(piece(1), piece(0));
+#else
+  return load<S>(address(0));
+#endif
+}
+
+template <class S, class Address>
+DETOPS_INLINE void store_pieces(Address address, Vec<S> vector) {
+#ifdef __AVX2__
+  const auto put = [&](int i, __m128 piece) {
+    _mm_storeu_ps(reinterpret_cast<float*>(address(i)), piece);
+  };
+#endif
+#if defined(__AVX512F__)
+  put(0, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 0));
+  put(1, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 1));
+  put(2, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 2));
+  put(3, _mm512_maskz_extractf32x4_ps(0xf, (__m512)vector, 3));
+#elif defined(__AVX2__)
+  put(0, _mm256_castps256_ps128((__m256)vector));
+  put(1, _mm256_extractf128_ps((__m256)vector, 1));
+#else
+  store(address(0), vector);
+#endif
+}
+
 // Within each piece, the lanes of one half of `a`, each followed by the same lane of `b`.
 template <int kHalf, class V, size_t... kLane>
 DETOPS_INLINE V interleave_pieces(V a, V b, std::index_sequence<kLane...>) {
