@@ -149,12 +149,14 @@ class Accelerated(nn.Module):
         gt_labels: Tensor,
         head_outputs: Mapping[str, Tensor],
         anchors: Tensor,
+        keep_labels: bool = False,
     ) -> Targets:
         matcher = self.proposal_matcher
         return multibox_target(
             anchors,
             gt_boxes,
-            torch.where(gt_labels < 0, -1, 1),  # these models accept objects of label 0
+            # These models accept objects of label 0.
+            gt_labels if keep_labels else torch.where(gt_labels < 0, -1, 1),
             pos_iou=matcher.high_threshold,
             pos_inclusive=True,
             force=_forced_matches(matcher),

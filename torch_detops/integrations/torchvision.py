@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from .._dtypes import compute_dtype
 from .._extras import needs_extra
+from ..loss import multibox_loss
 from ._accelerated import Accelerated, Sizes, Tensors, batched, padded_objects
 
 with needs_extra("torchvision"):
@@ -43,17 +44,24 @@ class _AcceleratedSSD(Accelerated):
     ) -> Tensors:
         """Only the few anchors that were matched or mined enter the losses."""
         gt_boxes, gt_labels = padded_objects(targets)
-        _, loc_target, matched_gt, num_pos = self._assign(
-            gt_boxes, gt_labels, head_outputs, anchors
+        ratio, has_label_0 = self.neg_to_pos_ratio, bool((gt_labels == 0).any())
+        assigned = self._assign(
+            gt_boxes, gt_labels, head_outputs, anchors, keep_labels=not has_label_0
         )
+        _, loc_target, matched_gt, num_pos = assigned
+        lacks_negatives = (1 + ratio) * int(num_pos.max()) > matched_gt.shape[1]
+        counts_other_rows = has_label_0 or lacks_negatives or ratio != math.ceil(ratio)
+        logits = head_outputs["cls_logits"]
+        # Elsewhere multibox_loss reads every anchor, and it widens the loss of half types.
+        if not counts_other_rows and logits.is_cpu and logits.dtype == compute_dtype(logits):
+            loc_loss, cls_loss = multibox_loss(head_outputs["bbox_regression"], logits, assigned)
+            return {"bbox_regression": loc_loss, "classification": cls_loss}
+
         (rows,) = torch.where(matched_gt.flatten() >= -1)
         images, matched = rows // matched_gt.shape[1], _take(matched_gt, rows)
         labels = functional.pad(gt_labels, (1, 0))[images, matched + 1]
-        logits = _take(head_outputs["cls_logits"], rows)
-        entropy = functional.cross_entropy(logits, labels, reduction="none")
-        ratio = self.neg_to_pos_ratio
-        lacks_negatives = (1 + ratio) * num_pos.max() > matched_gt.shape[1]
-        if ratio != math.ceil(ratio) or lacks_negatives | (gt_labels == 0).any():
+        entropy = functional.cross_entropy(_take(logits, rows), labels, reduction="none")
+        if counts_other_rows:
             entropy = entropy[_objects_and_hardest(entropy.detach(), labels > 0, images, ratio)]
 
         positives = rows[matched >= 0]
