@@ -13,6 +13,14 @@ struct BoxAddress {
   uint32_t anchor, label;
 };
 
+// Each anchor's own, or else the four that all share. `variances` is then not read.
+template <class S>
+DETOPS_INLINE Box<Vec<S>> load_variances(const BoxSource& source, const Box<S>* variances,
+                                         int count) {
+  return source.anchor_variances ? load_boxes(variances, count)
+                                 : splat_box<Vec<S>>(source.variances_of<S>(0, 0));
+}
+
 // BoxSource::finish on arrays. Those that the source lacks are not read.
 template <class S>
 DETOPS_INLINE void finish_boxes(const BoxSource& source, int64_t image, const Box<S>* raw,
@@ -21,9 +29,7 @@ DETOPS_INLINE void finish_boxes(const BoxSource& source, int64_t image, const Bo
   for (int i = 0; i < count; i += kLanes<S>) {
     const Box<Vec<S>> tile = load_boxes(raw + i, count - i);
     const Box<Vec<S>> anchor = source.anchors ? load_boxes(anchors + i, count - i) : tile;
-    const Box<Vec<S>> scales = source.anchor_variances
-                                   ? load_boxes(variances + i, count - i)
-                                   : splat_box<Vec<S>>(source.variances_of<S>(0, 0));
+    const Box<Vec<S>> scales = load_variances(source, variances + i, count - i);
     store_boxes(boxes + i, source.finish(image, tile, anchor, scales), count - i);
   }
 }

@@ -65,8 +65,7 @@ void pull_back_rows(const CodingGradientProblem problem, int64_t image, int64_t 
       static_cast<Box<S>*>(problem.coding.boxes) + image * problem.coding.num_anchors + first;
   for (int i = 0; i < size; i += kLanes<S>) {
     const auto tile = [=](const Box<S>* rows) { return load_boxes(rows + i, size - i); };
-    const Box<Vec<S>> scales =
-        source.anchor_variances ? tile(variances) : splat_box<Vec<S>>(source.variances_of<S>(0, 0));
+    const Box<Vec<S>> scales = load_variances(source, variances + i, size - i);
     store_boxes(out + i, source.pull_back(image, tile(raw), tile(anchors), scales, tile(grad)),
                 size - i);
   }

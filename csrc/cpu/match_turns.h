@@ -148,7 +148,6 @@ class Turns {
   static metrics::Verdict choose(metrics::Matching matching, Candidate* candidates, int64_t count) {
     using namespace metrics;
     Verdict verdict{};
-    Slots unsettled = ~Slots{0};
     for (int tier = 0; tier < kTiers && count > 1;) {
       Candidate best{-1, 0, nullptr};
       for (int64_t i = 0; i < count; ++i) {
@@ -164,11 +163,10 @@ class Turns {
         continue;
       }
       settle(verdict, *best.gt, best.slots);
-      unsettled &= ~best.slots;
       int64_t kept = 0;
       for (int64_t i = 0; i < count; ++i) {
         candidates[kept] = candidates[i];
-        kept += (candidates[kept].slots &= unsettled) != 0;
+        kept += (candidates[kept].slots &= ~best.slots) != 0;
       }
       count = kept;
     }
