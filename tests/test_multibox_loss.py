@@ -177,6 +177,35 @@ def test_half_gradients_are_rounded_like_torchs(device, dtype):
         backends.assert_same_tensors(grad, (weight * errors.float().clamp(-1, 1)).to(dtype))
 
 
+def class_gradients(logits):
+    """For rows that are all of class 0, with one positive among them."""
+    labels = torch.zeros_like(logits[None, :, 0], dtype=torch.int64)
+    offsets = logits.new_zeros(1, len(logits), 4)
+    targets = labels, offsets, labels - 1, labels[:, 0] + 1
+    loss = detops.multibox_loss(offsets, logits.requires_grad_()[None], targets)[1]
+    return loss, torch.autograd.grad(loss, logits)[0]
+
+
+def test_small_probabilities_keep_their_precision(device):
+    gaps = torch.linspace(-87, 0, 200_001, device=device)
+    _, grad = class_gradients(torch.stack([torch.zeros_like(gaps), gaps], 1))
+    errors = (grad[:, 1] / gaps.double().sigmoid() - 1).abs()
+    assert (errors <= (3 - gaps) / 2**23).all()
+
+
+@pytest.mark.parametrize("masked", [-math.inf, torch.finfo(torch.float32).min, -1e4, -104.0])
+def test_a_masked_class_gets_no_gradient(device, masked):
+    loss, grad = class_gradients(torch.tensor([[0, masked, 0]], device=device))
+    assert loss.item() == pytest.approx(math.log(2))
+    assert grad.tolist() == [[-0.5, 0, 0.5]]
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_a_diverged_logit_shows_in_the_loss_and_gradient(device, bad):
+    loss, grad = class_gradients(torch.tensor([[0, bad, 200]], device=device))
+    assert loss.isnan() and grad.isnan().all()
+
+
 def small_case():
     anchors = scenes.one_pile(6, scenes.generator(0))
     options = {"pos_iou": 0.9, "neg_iou": 0.4}

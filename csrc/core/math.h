@@ -55,6 +55,24 @@ DETOPS_INLINE T exp(T x) {
          bit_cast<T>((exponents - half) << F::kMantissaBits);
 }
 
+// exp(x) for x <= 0, at half the cost, where nothing is decided by the last bits. In float32 it is
+// within (3 + |x|) / 2^23 of the value, and 0 where that is subnormal. exp(0) is 1.
+template <class T>
+DETOPS_INLINE T quick_exp(T x) {
+  if constexpr (sizeof(ScalarOf<T>) == 8) {
+    return exp(x);
+  } else {
+    using F = FloatFormat<float>;
+    constexpr float kShift = (3 << (F::kMantissaBits - 1)) + F::kBias;
+    const T power = max(x * 1.4426950408889634f, splat<T>(-F::kBias));
+    const T shifted = power + kShift, r = power - (shifted - kShift);
+    // The minimax polynomial of 2^r for |r| <= 1/2.
+    const T high = 0x1.c6b752p-5f + r * (0x1.3cea88p-7f + r * 0x1.5bba14p-10f);
+    const T fraction = 1 + r * (0x1.62e42ap-1f + r * (0x1.ebf9bcp-3f + r * high));
+    return fraction * bit_cast<T>(bit_cast<BitsOf<T>>(shifted) << F::kMantissaBits);
+  }
+}
+
 // 2 z / 3 + 2 z^2 / 5 + ... from term kTerm on, divided by z^(kTerm - 1).
 template <int kTerm, class T>
 DETOPS_INLINE T log_series(T z) {

@@ -90,7 +90,7 @@ class AnchorLogits {
 };
 
 // The softmax of up to kWidth anchors, one in each lane.
-template <class S>
+template <class S, Vec<S> kExp(Vec<S>) = exp>
 class SoftmaxTile {
  public:
   using V = Vec<S>;
@@ -138,7 +138,7 @@ class SoftmaxTile {
                                            const Prefetchers&... prefetchers) {
     V terms[kCount];
 #pragma GCC unroll 8
-    for (int k = 0; k < kCount; ++k) terms[k] = exp(columns[c + k] - shift);
+    for (int k = 0; k < kCount; ++k) terms[k] = kExp(columns[c + k] - shift);
 #pragma GCC unroll 8
     for (int k = 0; k < kCount; ++k) {
       columns[c + k] = terms[k];

@@ -184,7 +184,7 @@ class Block {
   template <class S>
   double cls_loss(const AnchorLogits<S>& logits) const {
     constexpr int kWidth = kLanes<S>;
-    SoftmaxTile<S> tile(logits);
+    SoftmaxTile<S, quick_exp> tile(logits);
     alignas(kVectorBytes) S own[kAnchorsPerBlock], sums[kAnchorsPerBlock], shifts[kAnchorsPerBlock];
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       tile.read(counted_ + i, tile_size(i, kWidth));
@@ -212,7 +212,7 @@ class Block {
     const int64_t classes = problem_.num_classes;
     const DType dtype = problem_.cls_logits.dtype;
     GradientRows rows = gradient_rows(problem_.cls_logits_grad, dtype, classes);
-    SoftmaxTile<S> tile(logits);
+    SoftmaxTile<S, quick_exp> tile(logits);
     const S weight = static_cast<S>(problem_.cls_weight);
     if (sparse()) rows.clear_until(end_);
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
