@@ -53,6 +53,14 @@ def through(call: Callable[..., detops.MetricCurves]) -> Case:
     return made
 
 
+def with_curves(*sizes: int) -> Case:
+    """Also reads the sampled curves, which the peers always compute."""
+    inputs = synthetic(*sizes)
+    made = case(inputs)
+    made.ours = lambda: detops.detection_metric_curves(**inputs).to("cpu").summary()
+    return made
+
+
 def in_two_steps(**inputs: Any) -> detops.MetricCurves:
     matches = torch.ops.torch_detops.detection_match(**inputs)
     preds = (inputs[f"pred_{key}"] for key in ("scores", "labels", "images"))
@@ -72,6 +80,9 @@ def cases() -> Cases:
     yield "mostly empty images", partial(sized, 50_000, 20, 4000, 8000)
     for classes in 1, 3, 1200:
         yield f"{classes:,} classes", partial(sized, 500, classes, 4000, 40_000)
+    yield "1 image, curves read", partial(with_curves, 1, 80, 7, 100)
+    for classes in 80, 1200:
+        yield f"{classes:,} classes, curves read", partial(with_curves, 500, classes, 4000, 40_000)
     for name, change in {
         "float16": partial(as_dtype, torch.float16),
         "bfloat16": partial(as_dtype, torch.bfloat16),

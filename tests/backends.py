@@ -57,7 +57,7 @@ def assert_same_tensors(actual, expected):
 def assert_equals_cpu(device, op, *args, **options):
     """Checks that `op` gives the CPU kernels' result on `device`, exactly, and returns it."""
     with cpu_kernels():
-        expected = op(*args, **options)
+        expected = moved(op(*args, **options), "cpu")  # which computes deferred curves here
     assert_same_tensors(op(*moved(args, device), **moved(options, device)), expected)
     return expected
 

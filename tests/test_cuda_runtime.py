@@ -25,7 +25,7 @@ class Call:
     def __init__(self, name, device, seed=0):
         self.op, args, options = CALLS[name](seed)
         with backends.cpu_kernels():
-            self.expected = self.op(*args, **options)
+            self.expected = moved(self.op(*args, **options), "cpu")
         self.inputs = moved((args, options), device)
 
     def run(self):

@@ -283,7 +283,7 @@ def test_a_pile_in_which_all_boxes_overlap(device, matching, gts, preds):
 @pytest.mark.parametrize("recall_thresholds", [None, reference.COCO_RECALL])
 def test_every_back_end_gives_the_bits_of_the_default_one(device, recall_thresholds):
     scene = dataset(3, gts=600, preds=9000) | {"recall_thresholds": recall_thresholds}
-    curves = evaluate(device, scene)
+    curves = tuple(evaluate(device, scene))
     detops.set_cpu_isa(detops.available_cpu_isas()[0])
     assert_same_bits(curves, detops.detection_metric_curves(**scene))
 

@@ -9,6 +9,7 @@ import torch
 
 import torch_detops as detops
 from benchmarks.harness import peak_memory
+from tests import backends
 from tests.metric_scenes import PRED_KEYS, assert_same_bits, dataset, on
 
 OPS = torch.ops.torch_detops
@@ -45,6 +46,11 @@ def test_opcheck(empty):
     columns = [*arguments[1:4], *matches[:2], matches[2] + 1]
     torch.library.opcheck(OPS.detection_accumulate.default, columns, curves)
     torch.library.opcheck(OPS.detection_metric_curves.default, arguments, matching | curves)
+    with backends.cpu_kernels():
+        torch.library.opcheck(OPS._lean_detection_accumulate.default, columns, curves)
+        torch.library.opcheck(
+            OPS._lean_detection_metric_curves.default, arguments, matching | curves
+        )
 
 
 @pytest.mark.filterwarnings("error")
@@ -206,4 +212,6 @@ def test_memory_is_the_outputs_and_a_little_for_each_row(sizes):
     curves = call()
     outputs = sum(tensor.nbytes for tensor in [*curves, curves.outcome])
     assert 0.1 < curves.summary()["map"] < 0.9
-    assert peak_memory(call) < outputs + 128 * (sizes["preds"] + sizes["gts"]) + 2**23
+    rows = 128 * (sizes["preds"] + sizes["gts"]) + 2**23
+    assert peak_memory(lambda: tuple(call())) < outputs + rows
+    assert peak_memory(lambda: call().summary()) < outputs - 2 * curves.pr_curve.nbytes + rows

@@ -18,6 +18,9 @@ constexpr int64_t kMaxGridPoints = 1 << 20;
 // Of an output that has a value for each prediction.
 constexpr int64_t kMaxOutputBytes = int64_t{1} << 35;
 
+// The private twins of the ops leave pr_curve and pr_scores empty, for Python to fill when read.
+enum class PrCurves { kWritten, kLeftOut };
+
 void check_fractions(const Checks& checks, const char* name, const Floats& values) {
   for (double value : values) {
     if (!(value >= 0 && value <= 1)) checks.fail(name, "lie in [0, 1]", number_text(value));
@@ -163,9 +166,12 @@ class AccumulateStep {
                kMaxOutputBytes / sizeof(double));
   }
 
-  auto run(const Tensor& outcome, const Tensor& rank, const Tensor& num_gt) {
+  auto run(const Tensor& outcome, const Tensor& rank, const Tensor& num_gt, PrCurves pr_curves) {
     const int64_t p = problem.preds.count, s = problem.num_ranges, t = problem.num_thresholds;
-    const int64_t c = problem.num_classes, m = problem.num_caps, r = problem.num_points;
+    const int64_t c = problem.num_classes, m = problem.num_caps;
+    // The CUDA kernels find AP from the written curves.
+    const bool lean = pr_curves == PrCurves::kLeftOut && !runs_on_cuda(checks_.device());
+    const int64_t r = lean ? 0 : problem.num_points;
     const int64_t k = problem.num_cuts, ranked = problem.rank_curves ? p : 0;
     problem.outcome = checks_.tensor("outcome", outcome, Kind::kInteger, {"S", "T", "P"}).view;
     problem.rank = checks_.tensor("rank", rank, Kind::kInteger, {{"P", p}}).view;
@@ -182,6 +188,7 @@ class AccumulateStep {
                               output(problem.class_offsets, {c + 1}),
                               output(problem.rank_precision, {t, ranked}),
                               output(problem.rank_recall, {t, ranked})};
+    if (lean) problem.pr_curve = problem.pr_scores = nullptr;
     metrics::LargestLabels largest;
     problem.largest_labels = &largest;
     binding::run(problem, checks_.device());
@@ -217,6 +224,7 @@ auto detection_match(const Tensor& pred_boxes, const Tensor& pred_scores, const 
       .run(checks.in_range("max_det", max_det.value_or(kMaxItems), 0, INT64_MAX));
 }
 
+template <PrCurves kPrCurves>
 auto detection_accumulate(const Tensor& pred_scores, const Tensor& pred_labels,
                           const Tensor& pred_images, const Tensor& outcome, const Tensor& rank,
                           const Tensor& num_gt, Integers max_dets, Floats recall_thresholds,
@@ -233,9 +241,10 @@ auto detection_accumulate(const Tensor& pred_scores, const Tensor& pred_labels,
       checks.tensor("num_gt", num_gt, Kind::kInteger, {{"S", outcomes.size[0]}, "C"});
   return AccumulateStep(checks, preds, outcomes.size[0], outcomes.size[1], totals.size[1], max_dets,
                         recall_thresholds, score_thresholds, rank_curves)
-      .run(outcome, rank, num_gt);
+      .run(outcome, rank, num_gt, kPrCurves);
 }
 
+template <PrCurves kPrCurves>
 auto detection_metric_curves(const Tensor& pred_boxes, const Tensor& pred_scores,
                              const Tensor& pred_labels, const Tensor& pred_images,
                              const Tensor& gt_boxes, const Tensor& gt_labels,
@@ -253,7 +262,8 @@ auto detection_metric_curves(const Tensor& pred_boxes, const Tensor& pred_scores
                             score_thresholds, rank_curves);
   accumulate.problem.ranks_follow_rows = true;
   auto matches = match.run(accumulate.problem.largest_cap);
-  auto curves = accumulate.run(std::get<0>(matches), std::get<1>(matches), std::get<2>(matches));
+  auto curves =
+      accumulate.run(std::get<0>(matches), std::get<1>(matches), std::get<2>(matches), kPrCurves);
   return std::tuple_cat(std::move(curves), std::move(matches));
 }
 
@@ -282,19 +292,24 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_detops, m) {
       "Tensor ap, Tensor ar, Tensor pr_curve, Tensor pr_scores, Tensor counts, Tensor precision, "
       "Tensor recall, Tensor f1, Tensor order, Tensor class_offsets, Tensor rank_precision, "
       "Tensor rank_recall";
+  m.def(("detection_match(" + match_arguments + "int? max_det=100, str matching='coco') -> (" +
+         matches + ")")
+            .c_str());
   for (const std::string& schema :
-       {"detection_match(" + match_arguments + "int? max_det=100, str matching='coco') -> (" +
-            matches + ")",
-        "detection_accumulate(Tensor pred_scores, Tensor pred_labels, Tensor pred_images, " +
+       {"detection_accumulate(Tensor pred_scores, Tensor pred_labels, Tensor pred_images, " +
             matches + ", *, " + curve_options + ") -> (" + curves + ")",
         "detection_metric_curves(" + match_arguments + "str matching='coco', " + curve_options +
             ") -> (" + curves + ", " + matches + ")"}) {
     m.def(schema.c_str());
+    m.def(("_lean_" + schema).c_str());
   }
 }
 
 DETOPS_REGISTER("detection_match", detection_match)
-DETOPS_REGISTER("detection_accumulate", detection_accumulate)
-DETOPS_REGISTER("detection_metric_curves", detection_metric_curves)
+DETOPS_REGISTER("detection_accumulate", detection_accumulate<PrCurves::kWritten>)
+DETOPS_REGISTER("detection_metric_curves", detection_metric_curves<PrCurves::kWritten>)
+DETOPS_REGISTER_FOR(CPU, "_lean_detection_accumulate", detection_accumulate<PrCurves::kLeftOut>)
+DETOPS_REGISTER_FOR(CPU, "_lean_detection_metric_curves",
+                    detection_metric_curves<PrCurves::kLeftOut>)
 
 }  // namespace detops::binding

@@ -24,7 +24,7 @@ struct DetectionAccumulateProblem {
 
   // NaN where num_gt is not positive.
   double *ap, *ar;               // [T, C, S, M]
-  double *pr_curve, *pr_scores;  // [T, R, C, S, M]
+  double *pr_curve, *pr_scores;  // [T, R, C, S, M]; on the CPU they may be null
   // These take the first range and the largest cap.
   int64_t* counts;                       // [T, C, K, 3]
   double *precision, *recall, *f1;       // [T, C, K]

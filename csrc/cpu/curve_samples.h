@@ -61,7 +61,8 @@ class CurveBlock {
         ap[i] = sum.area(num_gt_[i]);
       }
     }
-    if (problem_.num_points) write_samples(threshold, ap);
+    if (!problem_.num_points) return;
+    problem_.pr_curve ? sample<true>(threshold, ap) : sample<false>(threshold, ap);
   }
 
  private:
@@ -134,7 +135,8 @@ class CurveBlock {
     curve[found + 1] = {0, 0};
   }
 
-  void write_samples(int64_t threshold, double* ap) const {
+  template <bool kWritesCurves>
+  void sample(int64_t threshold, double* ap) const {
     using Indices = Vec<int64_t>;
     const int64_t count = count_, points = problem_.num_points, curves = all_curves();
     const Sample* samples = samples_.data();
@@ -146,14 +148,17 @@ class CurveBlock {
     for (int64_t point = 0; point < points; ++point) {
       const int64_t offset =
           (threshold * points + point) * curves + first_pair_ * problem_.num_caps;
-      double* __restrict precision = problem_.pr_curve + offset;
-      double* __restrict score = problem_.pr_scores + offset;
+      const auto write = [precision = problem_.pr_curve, score = problem_.pr_scores, offset](
+                             int64_t i, auto precisions, auto scores) {
+        if constexpr (!kWritesCurves) return;
+        __builtin_memcpy(precision + offset + i, &precisions, sizeof(precisions));
+        __builtin_memcpy(score + offset + i, &scores, sizeof(scores));
+      };
       const int32_t* needed = &needed_[point * pitch_];
       int64_t i = 0;
       for (; i + kWidth <= count; i += kWidth) {
         if (!has_gt_[i / kWidth]) {
-          store(precision + i, splat<V>(kNaN<double>));
-          store(score + i, splat<V>(kNaN<double>));
+          write(i, splat<V>(kNaN<double>), splat<V>(kNaN<double>));
           continue;
         }
         const Indices wanted = load_widened(needed + i), lasts = load(lasts_ + i);
@@ -167,15 +172,14 @@ class CurveBlock {
           precisions = even_lanes(low, high);
           scores = odd_lanes(low, high);
         }
-        store(precision + i, precisions);
-        store(score + i, scores);
+        write(i, precisions, scores);
         store(sums + i, load(sums + i) + precisions);
       }
       for (; i < count; ++i) {
         const Sample sample =
             samples[starts_[i] + (num_gt_[i] ? min<int64_t>(needed[i], lasts_[i]) : 0)];
-        sums[i] += precision[i] = sample.precision;
-        score[i] = sample.score;
+        sums[i] += sample.precision;
+        write(i, sample.precision, sample.score);
       }
     }
     for (int64_t i = 0; i < count; ++i) ap[i] = metrics::sampled_average(sums[i], points);

@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Wide enough for a grid that was made in float32.
 _SAME_THRESHOLD = 1e-6
+_PR_FIELDS = ("pr_curve", "pr_scores")
 
 
 class Settings(NamedTuple):
@@ -100,8 +101,27 @@ class MetricCurves:
         dtype = compute_dtype(scores)
         return _unflatten([*outputs, scores.detach().to(dtype, copy=True)], settings)
 
+    def _defer_pr_curves(self, get: Callable[[], Sequence[Tensor]]) -> "MetricCurves":
+        """From now on, `pr_curve` and `pr_scores` are what `get` returns."""
+        for name in _PR_FIELDS:
+            del vars(self)[name]
+        vars(self)["_get_pr_curves"] = get
+        return self
+
+    if not TYPE_CHECKING:  # it would hide users' typos from their checkers
+
+        def __getattr__(self, name: str) -> Tensor:
+            if name not in _PR_FIELDS:
+                raise AttributeError(f"'MetricCurves' object has no attribute {name!r}")
+            return self._get_pr_curves()[_PR_FIELDS.index(name)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def __getitem__(self, index: Any) -> Any:
-        return _tensors(self)[:12][index]
+        if isinstance(index, slice):
+            return tuple([getattr(self, name) for name in _TENSOR_FIELDS[:12][index]])
+        return getattr(self, _TENSOR_FIELDS[:12][index])
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self[:])
@@ -233,7 +253,9 @@ class MetricCurves:
     def _named(self, names: ClassNames | None) -> "MetricCurves":
         if names is None:
             return self
-        return replace(self, settings=self.settings._replace(class_names=as_names(names)))
+        named = object.__new__(MetricCurves)  # `replace` would compute deferred curves
+        vars(named).update(vars(self), settings=self.settings._replace(class_names=as_names(names)))
+        return named
 
 
 _TENSOR_FIELDS = [field.name for field in fields(MetricCurves)][:-1]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._extension import ops, register, with_value_errors
 from .curves import MetricCurves, Settings
+from .deferral import completed_on_demand, worth_deferring
 from .options import (
     COCO_AREAS,
     COCO_CAPS,
@@ -27,6 +28,8 @@ from .options import (
 _match = with_value_errors(ops.detection_match.default)
 _accumulate = with_value_errors(ops.detection_accumulate.default)
 _metric_curves = with_value_errors(ops.detection_metric_curves.default)
+_lean_accumulate = with_value_errors(ops._lean_detection_accumulate.default)
+_lean_metric_curves = with_value_errors(ops._lean_detection_metric_curves.default)
 
 
 class Matches(NamedTuple):
@@ -140,10 +143,15 @@ def detection_accumulate(
     """
     op = "detection_accumulate"
     caps = as_caps(op, max_dets)
-    outputs = _accumulate(
-        *(pred_scores, pred_labels, pred_images, outcome, rank, num_gt),
+    points = as_grid(op, "recall_thresholds", recall_thresholds)
+    preds, matches = (pred_scores, pred_labels, pred_images), (outcome, rank, num_gt)
+    num_classes = num_gt.shape[-1] if isinstance(num_gt, Tensor) and num_gt.dim() else 0
+    lean = worth_deferring(pred_scores, num_classes, caps, points)
+    outputs = (_lean_accumulate if lean else _accumulate)(
+        *preds,
+        *matches,
         max_dets=caps,
-        recall_thresholds=as_grid(op, "recall_thresholds", recall_thresholds),
+        recall_thresholds=points,
         score_thresholds=as_grid(op, "score_thresholds", score_thresholds),
         rank_curves=rank_curves,
     )
@@ -153,7 +161,8 @@ def detection_accumulate(
         caps,
         as_names(class_names),
     )
-    return MetricCurves.of([*outputs, outcome, rank, num_gt], pred_scores, settings)
+    curves = MetricCurves.of([*outputs, *matches], pred_scores, settings)
+    return completed_on_demand(curves, preds, points) if lean else curves
 
 
 def _axis(name: str, given: tuple[Any, ...], outcome: Tensor, coco: tuple[Any, ...]) -> Any:
@@ -209,8 +218,11 @@ def detection_metric_curves(
         as_caps(op, max_dets),
         as_names(class_names),
     )
-    outputs = _metric_curves(
-        *(pred_boxes, pred_scores, pred_labels, pred_images),
+    points = as_grid(op, "recall_thresholds", recall_thresholds)
+    preds = pred_scores, pred_labels, pred_images
+    lean = worth_deferring(pred_scores, num_classes, settings.max_dets, points)
+    outputs = (_lean_metric_curves if lean else _metric_curves)(
+        *(pred_boxes, *preds),
         *(gt_boxes, gt_labels, gt_images, num_classes, gt_crowd, gt_area),
         box_format=box_format,
         pixel_offset=pixel_offset,
@@ -218,11 +230,12 @@ def detection_metric_curves(
         area_ranges=flattened(settings.area_ranges),
         matching=matching,
         max_dets=settings.max_dets,
-        recall_thresholds=as_grid(op, "recall_thresholds", recall_thresholds),
+        recall_thresholds=points,
         score_thresholds=as_grid(op, "score_thresholds", score_thresholds),
         rank_curves=rank_curves,
     )
-    return MetricCurves.of(outputs, pred_scores, settings)
+    curves = MetricCurves.of(outputs, pred_scores, settings)
+    return completed_on_demand(curves, preds, points) if lean else curves
 
 
 @register("detection_match")
@@ -272,3 +285,13 @@ def _fake_accumulate(
 def _fake_metric_curves(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     matches = _fake_match(*args, **options)
     return *_fake_accumulate(*args[1:4], *matches, **options), *matches
+
+
+@register("_lean_detection_accumulate")
+def _fake_lean_accumulate(*args: Any, **options: Any) -> tuple[Tensor, ...]:
+    return _fake_accumulate(*args, **options | {"recall_thresholds": ()})
+
+
+@register("_lean_detection_metric_curves")
+def _fake_lean_metric_curves(*args: Any, **options: Any) -> tuple[Tensor, ...]:
+    return _fake_metric_curves(*args, **options | {"recall_thresholds": ()})

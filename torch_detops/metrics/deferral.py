@@ -1,0 +1,47 @@
+"""Puts off `pr_curve` and `pr_scores`: few callers read them, and they can be most of the work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._extension import ops
+from .curves import MetricCurves
+
+
+def worth_deferring(
+    scores: Any, num_classes: Any, caps: Sequence[int], points: Sequence[float]
+) -> bool:
+    """Whether this is an eager CPU call whose curves would far outweigh a copy of its rows.
+
+    The op has not checked the arguments yet.
+    """
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    if type(scores) is not Tensor or not scores.is_cpu or not isinstance(num_classes, int):
+        return False
+    return 4 * num_classes * max(len(caps), 1) * len(points) > scores.numel()
+
+
+def completed_on_demand(
+    curves: MetricCurves, preds: Sequence[Tensor], points: Sequence[float]
+) -> MetricCurves:
+    """`curves`, from a lean op, with what that left out computed when it is first read."""
+    if curves.pr_curve.shape[1] == len(points):
+        return curves
+    return curves._defer_pr_curves(_PrCurves(curves, preds, points))
+
+
+class _PrCurves:
+    def __init__(self, curves: MetricCurves, preds: Sequence[Tensor], points: Sequence[float]):
+        # The caller may overwrite any of these in the meantime.
+        rows = *preds, curves.outcome, curves.rank, curves.num_gt
+        self._rows = [column.detach().clone() for column in rows]
+        self._options = {"max_dets": curves.settings.max_dets, "recall_thresholds": points}
+        self._computed: Sequence[Tensor] = ()
+
+    def __call__(self) -> Sequence[Tensor]:
+        if not self._computed:
+            self._computed = ops.detection_accumulate(*self._rows, **self._options)[2:4]
+        return self._computed
