@@ -210,6 +210,13 @@ def test_a_bad_option_gets_one_line(run, options, message):
     assert ("map_50" in out) == ("--plot" in options)
 
 
+def test_of_a_repeated_key_the_last_list_counts(report):
+    miss, hit = (json.dumps([HIT | {"bbox": box}]) for box in ([50, 50, 5, 5], BOX))
+    for first, last, expected in (miss, hit, 1), (hit, miss, 0), (hit, "[]", 0):
+        results = f'{{"annotations": {first}, "annotations": {last}}}'.encode()
+        assert report(truth({}), results)["map"] == pytest.approx(expected)
+
+
 def test_a_missing_file_is_named(tmp_path, capsys):
     assert main(["eval", str(tmp_path / "absent.json"), str(tmp_path)]) == 1
     assert capsys.readouterr().err.endswith("absent.json: No such file or directory\n")

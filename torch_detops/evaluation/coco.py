@@ -5,7 +5,7 @@ import os
 import struct
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor
 from .records import sorted_ids
 
 if TYPE_CHECKING:
-    from .coco_json import Annotation
+    from .coco_json import Annotation, Result
 
 _Numbering = dict[Any, int]
 _IDS_SHOWN = 100
@@ -99,26 +99,30 @@ def _read_preds(
 ) -> tuple[dict[str, Tensor], str]:
     from .coco_json import read_results
 
-    rows, root = read_results(path)
-    pack = _row_format(1).pack
-    packed = (
-        pack(images[r.image_id], labels[r.category_id], (b := r.bbox).x, b.y, b.w, b.h, r.score)
-        for r in rows
-    )
-    return _columns(packed, "scores"), root
+    with io.BytesIO() as stream:
+        pack, write = _row_format(1).pack, stream.write
+
+        def visit(row: "Result") -> None:
+            b = row.bbox
+            write(
+                pack(images[row.image_id], labels[row.category_id], b.x, b.y, b.w, b.h, row.score)
+            )
+            del row.image_id, row.bbox, row.score
+
+        size, root = read_results(path, visit)
+        return _columns(stream, size, "scores"), root
 
 
 def _gt_columns(
-    rows: Iterable["Annotation"], images: _Numbering, labels: _Numbering
+    rows: Sequence["Annotation"], images: _Numbering, labels: _Numbering
 ) -> dict[str, Tensor]:
-    pack = _row_format(2).pack
-
-    def packed(row: "Annotation") -> bytes:
-        b, place = row.bbox, (images[row.image_id], labels[row.category_id])
+    stream = io.BytesIO()
+    pack, write = _row_format(2).pack, stream.write
+    for row in rows:
+        b, image, label = row.bbox, images[row.image_id], labels[row.category_id]
         area = b.w * b.h if row.area is None else row.area
-        return pack(*place, b.x, b.y, b.w, b.h, area, row.iscrowd or 0)
-
-    columns = _columns(map(packed, rows), "area", "crowd")
+        write(pack(image, label, b.x, b.y, b.w, b.h, area, row.iscrowd or 0))
+    columns = _columns(stream, len(rows), "area", "crowd")
     return columns | {"crowd": columns["crowd"].bool()}
 
 
@@ -127,12 +131,12 @@ def _row_format(extras: int) -> struct.Struct:
     return struct.Struct(f"2q{4 + extras}d")
 
 
-def _columns(packed_rows: Iterable[bytes], *extras: str) -> dict[str, Tensor]:
-    stream = io.BytesIO()
-    stream.writelines(packed_rows)
+def _columns(stream: io.BytesIO, size: int, *extras: str) -> dict[str, Tensor]:
+    """Of the last `size` rows: where a file repeats a key, its last list counts."""
     data, dtype = stream.getbuffer(), torch.float64
     values = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
     table = values.view(-1, 6 + len(extras))
+    table = table[len(table) - size :]
     ids = table.view(torch.int64)
     columns = {"images": ids[:, 0], "labels": ids[:, 1], "boxes": table[:, 2:6]}
     columns |= {name: table[:, 6 + i] for i, name in enumerate(extras)}

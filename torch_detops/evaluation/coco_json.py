@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,6 @@ class Dataset(Struct):
     categories: list[Category]
 
 
-class ResultDataset(Struct):
-    annotations: list[Result]
-
-
 _SWAPPED = "The ground truth comes first, then the results: are the arguments swapped?"
 _HINTS = {
     r"got `array`$|field `images`$|field `score`.*annotations\[0\]`$": _SWAPPED,
@@ -67,10 +64,15 @@ def read_dataset(path: Path) -> Dataset:
     return _decode(path, Dataset)
 
 
-def read_results(path: Path) -> tuple[list[Result], str]:
-    """The detections, and where in the file their list is."""
-    results = _decode(path, list[Result] | ResultDataset)
-    return (results, "$") if isinstance(results, list) else (results.annotations, "$.annotations")
+def read_results(path: Path, visit: Callable[[Result], None]) -> tuple[int, str]:
+    """Returns the number of detections, and where in the file their list is.
+
+    `visit` gets each as it is parsed. It may delete the fields, so that their memory is reused.
+    """
+    row: Any = msgspec.defstruct("Result", [], bases=(Result,), namespace={"__post_init__": visit})
+    dataset = msgspec.defstruct("ResultDataset", [("annotations", list[row])])
+    rows = _decode(path, list[row] | dataset)
+    return (len(rows), "$") if isinstance(rows, list) else (len(rows.annotations), "$.annotations")
 
 
 def _decode(path: Path, schema: Any) -> Any:

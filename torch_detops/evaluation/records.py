@@ -66,7 +66,9 @@ def concatenate(records: Sequence[Record], empty: Record) -> Record:
 
 def sorted_ids(ids: Any) -> list[Any]:
     """Each id once, in the order that breaks ties between scores: numbers, then strings."""
-    return sorted(set(ids), key=lambda image: (isinstance(image, str), image))
+    unique = set(ids)
+    strings = {image for image in unique if isinstance(image, str)}
+    return sorted(unique - strings) + sorted(strings)
 
 
 def in_id_order(record: Record) -> Record:
