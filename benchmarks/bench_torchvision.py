@@ -117,8 +117,8 @@ def assignment_and_loss(name: str, batch: int) -> Case:
     setup.stock.transform.forward = Fixed((setup.resized, setup.targets)).forward
     for output in setup.head.values():
         output.requires_grad_()
-    # RetinaNet's focal loss takes nearly all of this time, and stays torchvision's own.
-    target = 1 if name == "RetinaNet" else 10
+    # RetinaNet's focal loss takes nearly all of this time, and is composed of torch's ops.
+    target = None if name == "RetinaNet" else 10
     setup.stock.train(), setup.fast.train()
     return versus_stock(
         setup, lambda model: model(setup.images, setup.targets), same_losses, target

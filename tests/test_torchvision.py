@@ -10,7 +10,9 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 from torchvision.models import detection
+from torchvision.models.detection import retinanet
 from torchvision.models.detection._utils import BoxCoder, BoxLinearCoder, Matcher
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.ssd import SSD
@@ -180,6 +182,55 @@ def test_same_training_on_unusual_targets(name, kind):
         stock, fast, images = stock.double(), fast.double(), [image.double() for image in images]
         targets = [target | {"boxes": target["boxes"].double()} for target in targets]
     assert_same_training(stock, fast, images, targets)
+
+
+@pytest.mark.parametrize("scale", [1, 30, 3000])
+def test_focal_loss_on_confident_logits_and_nan_at_ignored_anchors(scale):
+    (stock, fast), (_, targets) = pair("retinanet"), images_and_targets()
+    boxes = torch.cat([target["boxes"] for target in targets]).repeat(40, 1)
+    anchors = [boxes + 4 * torch.randn(boxes.shape, generator=scenes.generator(0))] * len(targets)
+    values = torch.randn(len(targets), len(boxes), 4 + NUM_CLASSES, generator=scenes.generator(1))
+    head = {"bbox_regression": values[..., :4], "cls_logits": scale * values[..., 4:]}
+    ignored = fast.assign_targets(targets, head, anchors).matched_gt == -2
+    assert ignored.any()
+    head["cls_logits"][ignored] = math.nan
+    logits = head["cls_logits"].requires_grad_()
+    losses = [m.compute_loss(targets, head, anchors)["classification"] for m in (fast, stock)]
+    torch.testing.assert_close(*losses, rtol=1e-5, atol=0)
+    grads = [torch.autograd.grad(loss, logits)[0] for loss in losses]
+    torch.testing.assert_close(*grads, rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "place", ["head", "classification head", "its class", "function", "defaults", "ignored"]
+)
+def test_a_focal_loss_that_the_user_replaced_is_used(monkeypatch, place):
+    (stock, fast), (images, targets) = pair("retinanet"), images_and_targets()
+    usual = stock.train()(images, targets)["classification"]
+
+    def doubled(function):
+        @functools.wraps(function)
+        def call(*args, **options):
+            return tree_map(lambda loss: 2 * loss, function(*args, **options))
+
+        return call
+
+    kind, function = retinanet.RetinaNetClassificationHead, retinanet.sigmoid_focal_loss
+    for head in stock.head, fast.head:
+        if place == "head":
+            head.compute_loss = doubled(head.compute_loss)
+        elif place == "classification head":
+            head.classification_head.compute_loss = doubled(head.classification_head.compute_loss)
+        elif place == "ignored":
+            head.classification_head.BETWEEN_THRESHOLDS = -3
+    if place == "its class":
+        monkeypatch.setattr(kind, "compute_loss", doubled(kind.compute_loss))
+    elif place == "function":
+        monkeypatch.setattr(retinanet, "sigmoid_focal_loss", doubled(function))
+    elif place == "defaults":
+        monkeypatch.setattr(function, "__defaults__", (0.5, 1, "none"))
+    changed = assert_same_training(stock, fast, images, targets)["classification"]
+    assert not torch.isclose(changed, usual, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["ssd", "retinanet"])

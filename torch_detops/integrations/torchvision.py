@@ -12,6 +12,7 @@ from torch.nn import functional
 from .._dtypes import compute_dtype
 from .._extras import needs_extra
 from ..loss import multibox_loss
+from . import _focal_loss
 from ._accelerated import Accelerated, Sizes, Tensors, batched, padded_objects
 
 with needs_extra("torchvision"):
@@ -111,10 +112,19 @@ class _AcceleratedRetinaNet(Accelerated):
     def compute_loss(
         self, targets: Sequence[Tensors], head_outputs: Tensors, anchors: Tensor | Sequence[Tensor]
     ) -> Tensors:
-        matched = self.assign_targets(targets, head_outputs, anchors).matched_gt
+        gt_boxes, gt_labels = padded_objects(targets)
+        matched = self._assign(gt_boxes, gt_labels, head_outputs, batched(anchors)).matched_gt
         if isinstance(anchors, Tensor):
             anchors = list(anchors.expand(len(targets), -1, -1))
-        return self.head.compute_loss(targets, head_outputs, anchors, list(matched))
+        head, logits = self.head, head_outputs["cls_logits"]
+        arguments = targets, head_outputs, anchors, list(matched)
+        # In half types, the stock loss is what its own roundings make it.
+        if logits.dtype != compute_dtype(logits) or not _focal_loss.is_stock(head):
+            return head.compute_loss(*arguments)
+        return {
+            "classification": _focal_loss.classification_loss(logits, gt_labels, matched),
+            "bbox_regression": head.regression_head.compute_loss(*arguments),
+        }
 
     _losses = compute_loss
 
