@@ -1,5 +1,6 @@
 """nms, nms_padded, detection_output and decode_boxes under the dispatcher, compile and export."""
 
+import inspect
 import io
 
 import pytest
@@ -8,6 +9,7 @@ from torch.export import Dim
 
 import torch_detops as detops
 from tests import scenes
+from tests.op_calls import CALLS
 
 ops = torch.ops.torch_detops
 # torch's own deprecations, met while it compiles.
@@ -216,3 +218,36 @@ def test_export_save_and_load(module, strict):
         actual, expected = loaded(*inputs), module(*inputs)
         assert_equal(actual, expected)
         assert type(actual[0]) is type(expected[0])
+
+
+def test_nms_honours_torch_function():
+    (boxes, scores, threshold), _ = required_arguments("nms")
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        detops.nms(boxes, scores, threshold)
+    detops.nms(boxes.as_subclass(Watched), scores, threshold)
+    detops.nms(boxes, scores, threshold, labels=scores.as_subclass(Watched))
+    assert seen.count(ops.nms.default) == 3
+    graph = torch.fx.symbolic_trace(lambda b, s: detops.nms(b, s, threshold))
+    assert_equal(graph(boxes, scores), detops.nms(boxes, scores, threshold))
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "-" not in name])
+def test_none_for_a_tensor_is_named(name):
+    op, args, options = CALLS[name](0)
+    arguments = inspect.signature(op).bind(*args, **options).arguments
+    first = next(iter(arguments))
+    with pytest.raises(ValueError, match=f"^{name}: {first} must be a tensor, got None$"):
+        op(**arguments | {first: None})

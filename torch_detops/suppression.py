@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_variadic
 
 from ._extension import ops, register, with_value_errors
 
 _nms = with_value_errors(ops.nms.default)
-# All that calling the op does, without a Python frame that is a tenth of a small call.
-_bare_nms = with_value_errors(ops.nms.default._op)
+# Straight to the dispatcher, which saves a fifth of a small call. It skips __torch_function__.
+_dispatch = with_value_errors(torch._C._dispatch_call_boxed)
+_NMS_HANDLE = ops.nms.default._handle
 _nms_padded = with_value_errors(ops.nms_padded.default)
 
 
@@ -44,10 +46,15 @@ def nms(
     tensor([1, 2])
     """
     # Each argument slows a small call, and keywords do by a fifth.
-    if score_threshold is None and max_output is None and not is_dynamo_compiling():
+    if (
+        score_threshold is None
+        and max_output is None
+        and not is_dynamo_compiling()
+        and not has_torch_function_variadic(boxes, scores, iou_threshold, labels)
+    ):
         if labels is None:
-            return _bare_nms(boxes, scores, iou_threshold)
-        return _bare_nms(boxes, scores, iou_threshold, labels)
+            return _dispatch(_NMS_HANDLE, boxes, scores, iou_threshold)
+        return _dispatch(_NMS_HANDLE, boxes, scores, iou_threshold, labels)
     return _nms(
         boxes, scores, iou_threshold, labels, score_threshold=score_threshold, max_output=max_output
     )

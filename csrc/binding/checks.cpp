@@ -76,6 +76,7 @@ View Input::broadcast_to(int target_rank) const {
 
 Input Checks::tensor(const char* name, const Tensor& tensor, Kind kind, Shape shape,
                      Shape other_shape) {
+  if (!tensor.defined()) fail(name, "be a tensor", "None");
   Device device;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.type));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor.get(), &device.index));
