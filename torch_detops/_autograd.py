@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from ._extension import with_value_errors
+from ._extension import dispatch, with_value_errors
 
 Tensors = Sequence[Tensor | None]
 
@@ -49,7 +50,9 @@ def differentiable(
     def run(tensors: Tensors, options: dict[str, Any]) -> Any:
         given = {name: value for name, value in options.items() if value is not defaults.get(name)}
         with torch._C._AutoDispatchBelowAutograd():
-            return invoke(*tensors, **given)
+            if has_torch_function(tensors):
+                return invoke(*tensors, **given)
+            return dispatch(op._handle, *tensors, **given)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         *tensors, options = inputs

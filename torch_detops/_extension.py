@@ -65,6 +65,10 @@ def with_value_errors(op: Callable[..., Any]) -> Callable[..., Any]:
     return op if torch.__version__ < "2.15.0.dev0" else call
 
 
+# `dispatch(op._handle, ...)` saves an eager call up to 1 µs. It skips __torch_function__.
+dispatch = with_value_errors(torch._C._dispatch_call_boxed)
+
+
 def register(name: str, *, differentiable: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Decorates the fake kernel of an op, and adds what else every op needs.
 

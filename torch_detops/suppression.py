@@ -7,11 +7,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
-from ._extension import ops, register, with_value_errors
+from ._extension import dispatch, ops, register, with_value_errors
 
 _nms = with_value_errors(ops.nms.default)
-# Straight to the dispatcher, which saves a fifth of a small call. It skips __torch_function__.
-_dispatch = with_value_errors(torch._C._dispatch_call_boxed)
 _NMS_HANDLE = ops.nms.default._handle
 _nms_padded = with_value_errors(ops.nms_padded.default)
 
@@ -53,8 +51,8 @@ def nms(
         and not has_torch_function_variadic(boxes, scores, iou_threshold, labels)
     ):
         if labels is None:
-            return _dispatch(_NMS_HANDLE, boxes, scores, iou_threshold)
-        return _dispatch(_NMS_HANDLE, boxes, scores, iou_threshold, labels)
+            return dispatch(_NMS_HANDLE, boxes, scores, iou_threshold)
+        return dispatch(_NMS_HANDLE, boxes, scores, iou_threshold, labels)
     return _nms(
         boxes, scores, iou_threshold, labels, score_threshold=score_threshold, max_output=max_output
     )

@@ -11,7 +11,7 @@ namespace detops::cpu::DETOPS_ISA {
 namespace {
 
 constexpr int64_t kScoresWorthThreads = 1 << 12;
-constexpr int64_t kScoresPerTask = 1 << 16;
+constexpr int64_t kScoresPerTask = 1 << 17;
 // Up to this many classes, a row would leave most lanes of a vector empty.
 constexpr int64_t kFewClasses = 4;
 
@@ -163,7 +163,7 @@ void solve(const DetectionProblem& problem, const Pool& pool) {
   with_compute_type(problem.source.compute_type, [&](auto coordinate) {
     with_compute_type(problem.scores.dtype, [&](auto score) {
       for_each_image(worth_threads ? pool : Pool{}, problem.num_images,
-                     scores >= 32 * kScoresPerTask, [&](int64_t image, const Pool& threads) {
+                     scores >= 16 * kScoresPerTask, [&](int64_t image, const Pool& threads) {
                        solve_image<decltype(coordinate), decltype(score)>(problem, image, threads);
                      });
     });

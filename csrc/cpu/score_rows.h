@@ -21,13 +21,8 @@ class ScoreRows {
     for (int64_t first = begin; first < end; first += kWidth) {
       const int count = min<int64_t>(kWidth, end - first);
       const S* rows[kWidth];
-      V highest[kWidth];
-      for (int i = 0; i < count; ++i) {
-        rows[i] = table_.row(first + i, &scratch[i * classes]);
-        highest[i] = highest_open(rows[i]);
-      }
-      for (int i = count; i < kWidth; ++i) highest[i] = V{};
-      const V best = fold_pairs<kWidth>(highest, [](V a, V b) { return max(a, b); });
+      table_.rows(first, count, scratch.data(), rows);
+      const V best = highest_open(rows);
       V peak = best, total = {};
       if (table_.softmax()) {
         if (table_.background >= 0) {
@@ -68,15 +63,33 @@ class ScoreRows {
   using V = Vec<S>;
   static constexpr int kWidth = kLanes<S>;
 
-  DETOPS_INLINE V highest_open(const S* row) const {
+  // A lane for each of kWidth rows. Rows go abreast, as each alone is a short chain of waits.
+  DETOPS_INLINE V highest_open(const S* const* rows) const {
+    constexpr int kAbreast = kWidth < 4 ? kWidth : 4;
     const int64_t classes = table_.num_classes;
     const S* gates = table_.gates.data();
-    V highest = splat<V>(-kInfinity<S>);
-    int64_t label = 0;
-    for (; label + kWidth < classes; label += kWidth) {
-      highest = max(highest, load(row + label) + load(gates + label));
+    const auto higher = [](V a, V b) { return max(a, b); };
+    const int64_t row_bytes = table_.view.stride[1] * sizeof(S);
+    V groups[kWidth / kAbreast];
+    for (V& group : groups) {
+      V highest[kAbreast];
+      for (V& lanes : highest) lanes = splat<V>(-kInfinity<S>);
+      int64_t label = 0;
+      for (; label + kWidth < classes; label += kWidth) {
+        const V gate = load(gates + label);
+        for (int i = 0; i < kAbreast; ++i) {
+          Prefetcher{rows[i] + label, row_bytes}(kWidth);
+          highest[i] = max(highest[i], load(rows[i] + label) + gate);
+        }
+      }
+      for (int i = 0; i < kAbreast; ++i) {
+        const V tail = load_first(rows[i] + label, classes - label, S{0});
+        highest[i] = max(highest[i], tail + load(gates + label));
+      }
+      group = fold_pairs<kAbreast>(highest, higher);
+      rows += kAbreast;
     }
-    return max(highest, load_first(row + label, classes - label, S{0}) + load(gates + label));
+    return fold_pairs<kWidth / kAbreast>(groups, higher);
   }
 
   // At most each anchor's total. Few anchors are ever offered, and only those get an exact one.

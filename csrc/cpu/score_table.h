@@ -37,6 +37,18 @@ struct ScoreTable {
     return read_line(view, start + anchor * view.stride[1], view.stride[2], num_classes, scratch);
   }
 
+  // Likewise for a vector of anchors, of which `count` exist. The others repeat the last.
+  DETOPS_INLINE void rows(int64_t first, int count, S* scratch, const S** lines) const {
+    if (count == kLanes<S> && view.dtype == kDTypeOf<S> && view.stride[2] == 1) {
+      const int64_t step = view.stride[1];
+      const S* const line = view.as<S>() + start + first * step;
+      for (int i = 0; i < kLanes<S>; ++i) lines[i] = line + i * step;
+      return;
+    }
+    for (int i = 0; i < count; ++i) lines[i] = row(first + i, scratch + i * num_classes);
+    for (int i = count; i < kLanes<S>; ++i) lines[i] = lines[i - 1];
+  }
+
   // One class's raw scores for `count` consecutive anchors.
   DETOPS_INLINE const S* column(int64_t label, int64_t anchor, int64_t count, S* scratch) const {
     const int64_t offset = start + anchor * view.stride[1] + label * view.stride[2];
