@@ -82,31 +82,42 @@ class Block {
     return image_ * view.stride[0] + anchor * view.stride[1];
   }
 
+  // Appends `first + i` for each bit i of `members`, and returns the new size.
+  DETOPS_INLINE static int64_t append(uint32_t* list, int64_t size, uint32_t first,
+                                      uint64_t members) {
+    if (members == ~uint64_t{0}) {
+      for (uint32_t i = 0; i < 64; ++i) list[size + i] = first + i;
+      return size + 64;
+    }
+    for (; members; members &= members - 1) list[size++] = first + __builtin_ctzll(members);
+    return size;
+  }
+
   void list_anchors() {
     const View matched = problem_.matched_gt;
-    int32_t states[kAnchorsPerBlock];
     const int64_t size = end_ - begin_;
     int64_t scratch[kAnchorsPerBlock];
     const int64_t* rows =
         read_line(matched, offset(matched, begin_), matched.stride[1], size, scratch);
-    for (int64_t i = 0; i < size; ++i) {
-      states[i] = rows[i] >= 0 ? 0 : rows[i] == kIgnored ? kIgnored : kNegative;
-    }
-    constexpr int kWidth = kLanes<int32_t>;
-    for (int64_t i = size; i % kWidth; ++i) states[i] = kIgnored;
-    int64_t counted = 0, positives = 0;
-    for (int64_t i = 0; i < size; i += kWidth) {
-      const auto anchors = lane_numbers<uint32_t>() + static_cast<uint32_t>(begin_ + i);
-      const auto tile = load(states + i);
-      if (const uint32_t lanes = lanes_where(tile != kIgnored)) {
-        counted += store_lanes(counted_ + counted, anchors, lanes);
+    int64_t num_counted = 0, num_positives = 0;
+    for (int64_t first = 0; first < size; first += 64) {
+      int64_t tail[64];
+      const int64_t* states = rows + first;
+      if (size - first < 64) {
+        for (int i = 0; i < 64; ++i) tail[i] = first + i < size ? states[i] : kIgnored;
+        states = tail;
       }
-      if (const uint32_t lanes = lanes_where(tile >= 0)) {
-        positives += store_lanes(positives_ + positives, anchors, lanes);
+      uint64_t ignored = 0, unmatched = 0;
+#pragma GCC unroll 16
+      for (int i = 0; i < 64; i += kLanes<int64_t>) {
+        ignored |= uint64_t{lanes_where(load(states + i) == kIgnored)} << i;
+        unmatched |= uint64_t{lanes_where(load(states + i) < 0)} << i;
       }
+      num_counted = append(counted_, num_counted, begin_ + first, ~ignored);
+      num_positives = append(positives_, num_positives, begin_ + first, ~unmatched);
     }
-    num_counted_ = counted;
-    num_positives_ = positives;
+    num_counted_ = num_counted;
+    num_positives_ = num_positives;
   }
 
   bool read_labels(LossSums& sums) {

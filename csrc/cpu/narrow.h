@@ -25,7 +25,7 @@ DETOPS_INLINE uint16_t narrow_to_float16(float value) {
   return rounded | payload | (bits >> 16 & 0x8000u);
 }
 
-// Converts as many of `count` values as the processor can at once, and says how many.
+// Converts all `count` values if the processor has an instruction for it, and says how many.
 DETOPS_INLINE int64_t narrow_float16_vectors([[maybe_unused]] const float* floats,
                                              [[maybe_unused]] int64_t count,
                                              [[maybe_unused]] uint16_t* halves) {
@@ -40,6 +40,9 @@ DETOPS_INLINE int64_t narrow_float16_vectors([[maybe_unused]] const float* float
     _mm_storeu_si128((__m128i*)(halves + i),
                      _mm256_cvtps_ph(load(floats + i), _MM_FROUND_TO_NEAREST_INT));
   }
+#endif
+#ifdef __F16C__
+  for (; i < count; ++i) halves[i] = _cvtss_sh(floats[i], _MM_FROUND_TO_NEAREST_INT);
 #endif
   return i;
 }

@@ -8,7 +8,7 @@
 
 namespace detops::cpu::DETOPS_ISA {
 
-// Converts as many of `count` values as the processor can at once, and says how many.
+// Converts all `count` values if the processor has an instruction for it, and says how many.
 DETOPS_INLINE int64_t widen_float16_vectors([[maybe_unused]] const uint16_t* halves,
                                             [[maybe_unused]] int64_t count,
                                             [[maybe_unused]] float* floats) {
@@ -23,6 +23,7 @@ DETOPS_INLINE int64_t widen_float16_vectors([[maybe_unused]] const uint16_t* hal
   for (; i + 8 <= count; i += 8) {
     store(floats + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(halves + i))));
   }
+  for (; i < count; ++i) floats[i] = _cvtsh_ss(halves[i]);
 #endif
   return i;
 }
