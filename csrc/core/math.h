@@ -67,8 +67,9 @@ DETOPS_INLINE T quick_exp(T x) {
     const T power = max(x * 1.4426950408889634f, splat<T>(-F::kBias));
     const T shifted = power + kShift, r = power - (shifted - kShift);
     // The minimax polynomial of 2^r for |r| <= 1/2.
-    const T high = 0x1.c6b752p-5f + r * (0x1.3cea88p-7f + r * 0x1.5bba14p-10f);
-    const T fraction = 1 + r * (0x1.62e42ap-1f + r * (0x1.ebf9bcp-3f + r * high));
+    const T square = r * r, high = 0x1.3cea88p-7f + r * 0x1.5bba14p-10f;
+    const T middle = 0x1.ebf9bcp-3f + r * 0x1.c6b752p-5f;
+    const T fraction = (1 + r * 0x1.62e42ap-1f) + square * (middle + square * high);
     return fraction * bit_cast<T>(bit_cast<BitsOf<T>>(shifted) << F::kMantissaBits);
   }
 }
