@@ -1,11 +1,13 @@
 """`torch-detops eval` and load_coco."""
 
+import gc
 import json
 import math
 import os
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -215,6 +217,23 @@ def test_of_a_repeated_key_the_last_list_counts(report):
     for first, last, expected in (miss, hit, 1), (hit, miss, 0), (hit, "[]", 0):
         results = f'{{"annotations": {first}, "annotations": {last}}}'.encode()
         assert report(truth({}), results)["map"] == pytest.approx(expected)
+
+
+def test_loading_leaves_nothing_large_to_the_garbage_collector(tmp_path):
+    paths = tmp_path / "gt.json", tmp_path / "results.json"
+    for path, content in zip(paths, [truth({}), [HIT] * 20_000], strict=True):
+        path.write_text(json.dumps(content))
+    detops.load_coco(*paths)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        detops.load_coco(*paths)
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 100_000
+    assert peak < paths[1].stat().st_size + 150 * 20_000
 
 
 def test_a_missing_file_is_named(tmp_path, capsys):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_detops as detops
@@ -91,11 +92,24 @@ def test_threads_that_read_at_once_agree():
                 assert_same_bits(result, expected)
 
 
-def test_a_traced_graph_computes_them_from_its_inputs():
+@pytest.mark.parametrize("made_in_inference", [False, True])
+def test_the_mode_of_the_first_reader_leaves_no_trace(made_in_inference):
+    with torch.inference_mode(made_in_inference):
+        curves, expected = deferred_and_expected(dataset())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert curves.pr_curve.shape == expected[2].shape
+    with torch.inference_mode(not made_in_inference):
+        assert curves.pr_curve.is_inference() == made_in_inference
+    assert_same_bits(curves, expected)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_traced_graph_computes_them_with_the_public_op(pre_dispatch):
     scene, other = dataset(0), dataset(1)
 
     def pr_curve(scores):
         return detops.detection_metric_curves(**scene | {"pred_scores": scores}).pr_curve
 
-    graph = make_fx(pr_curve)(scene["pred_scores"])
+    graph = make_fx(pr_curve, pre_dispatch=pre_dispatch)(scene["pred_scores"])
+    assert "torch_detops.detection_metric_curves" in graph.code
     assert_same_bits([graph(other["pred_scores"])], [pr_curve(other["pred_scores"])])

@@ -63,7 +63,7 @@ def test_results_have_no_graph_in_any_mode(device, mode):
     with torch.autocast(device.type) if mode == "autocast" else mode():
         curves = detops.detection_metric_curves(*arguments)
         assert curves.best_f1() == expected.best_f1()
-    assert_same_bits(curves, expected)
+        assert_same_bits(curves, expected)
     assert not any(tensor.requires_grad for tensor in [*curves, curves.scores])
 
 

@@ -99,18 +99,18 @@ def _read_preds(
 ) -> tuple[dict[str, Tensor], str]:
     from .coco_json import read_results
 
-    with io.BytesIO() as stream:
-        pack, write = _row_format(1).pack, stream.write
+    stream = io.BytesIO()
+    pack = _row_format(1).pack
+    write: Any = stream.write
 
-        def visit(row: "Result") -> None:
-            b = row.bbox
-            write(
-                pack(images[row.image_id], labels[row.category_id], b.x, b.y, b.w, b.h, row.score)
-            )
-            del row.image_id, row.bbox, row.score
+    def visit(row: "Result") -> None:
+        b = row.bbox
+        write(pack(images[row.image_id], labels[row.category_id], b.x, b.y, b.w, b.h, row.score))
+        del row.image_id, row.bbox, row.score
 
-        size, root = read_results(path, visit)
-        return _columns(stream, size, "scores"), root
+    size, root = read_results(path, visit)
+    write = None  # `visit` lives until the next garbage collection, and the stream need not
+    return _columns(stream, size, "scores"), root
 
 
 def _gt_columns(

@@ -43,9 +43,10 @@ def classification_loss(logits: Tensor, gt_labels: Tensor, matched_gt: Tensor) -
     own = images, anchors, gt_labels[images, matched_gt[images, anchors]]
     others = logits.masked_fill((matched_gt == _IGNORED).unsqueeze(-1), -math.inf)
     others[own] = -math.inf
-    sums = (1 - _ALPHA) * _cost_of_a_negative(others).sum((1, 2))
-    sums = sums.index_add(0, images, _cost_of_a_negative(-logits[own]), alpha=_ALPHA)
-    return (sums / (matched_gt >= 0).sum(1).clamp(min=1)).mean()
+    divisors = len(logits) * (matched_gt >= 0).sum(1).clamp(min=1)
+    negatives = _cost_of_a_negative(others).sum((1, 2)) / divisors
+    positives = _cost_of_a_negative(-logits[own]) / divisors[images]
+    return (1 - _ALPHA) * negatives.sum() + _ALPHA * positives.sum()
 
 
 def _cost_of_a_negative(logits: Tensor) -> Tensor:

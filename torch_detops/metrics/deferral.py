@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from .._extension import ops
 from .curves import MetricCurves
@@ -21,6 +22,9 @@ def worth_deferring(
         return False
     if type(scores) is not Tensor or not scores.is_cpu or not isinstance(num_classes, int):
         return False
+    # A mode may be recording a graph, which must name the public op.
+    if torch._C._len_torch_dispatch_stack() or has_torch_function_unary(scores):
+        return False
     return 4 * num_classes * max(len(caps), 1) * len(points) > scores.numel()
 
 
@@ -34,14 +38,21 @@ def completed_on_demand(
 
 
 class _PrCurves:
-    def __init__(self, curves: MetricCurves, preds: Sequence[Tensor], points: Sequence[float]):
+    def __init__(
+        self, curves: MetricCurves, preds: Sequence[Tensor], points: Sequence[float]
+    ) -> None:
         # The caller may overwrite any of these in the meantime.
         rows = *preds, curves.outcome, curves.rank, curves.num_gt
         self._rows = [column.detach().clone() for column in rows]
         self._options = {"max_dets": curves.settings.max_dets, "recall_thresholds": points}
+        self._inference = torch.is_inference_mode_enabled()
         self._computed: Sequence[Tensor] = ()
 
     def __call__(self) -> Sequence[Tensor]:
-        if not self._computed:
-            self._computed = ops.detection_accumulate(*self._rows, **self._options)[2:4]
-        return self._computed
+        if self._computed:
+            return self._computed
+        with torch.inference_mode(self._inference):
+            curves = ops.detection_accumulate(*self._rows, **self._options)[2:4]
+        if type(curves[0]) is Tensor:  # and not a tracer's stand-in
+            self._computed = curves
+        return curves
