@@ -22,6 +22,15 @@ def test_priors_come_cell_by_cell_then_by_size_then_by_ratio():
     assert torch.equal(anchors, torch.tensor(expected)) and anchors.is_contiguous()
 
 
+@pytest.mark.parametrize("columns", [91, 92, 96])
+def test_priors_of_a_large_map_with_one_shape(columns):
+    y, x = torch.cartesian_prod(torch.arange(100), torch.arange(columns)).unbind(1)
+    expected = 8 * torch.stack([x, y, x, y], 1) + torch.tensor([-4.0, 2, 12, 6])
+    assert torch.equal(
+        detops.multibox_prior((100, columns), (800, 8 * columns), [8], [4]), expected
+    )
+
+
 def test_priors_of_an_empty_map_and_on_another_device():
     assert detops.multibox_prior((0, 7), (10, 10), [2], [1]).shape == (0, 4)
     assert detops.multibox_prior((2, 7), (10, 10), [2], [1], device="meta").is_meta

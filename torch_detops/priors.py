@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _MAX_ANCHORS = 2**28
+_WORTH_GROUPING = 2**13
 
 
 def _require(holds: bool, name: str, expected: str, actual: object) -> None:
@@ -85,4 +86,7 @@ def multibox_prior(
         return (torch.outer(places, steps) + offsets).float()
 
     across, down = corners(columns, x_offsets, x_steps), corners(rows, y_offsets, y_steps)
+    if len(shapes) == 1 and not torch.compiler.is_compiling() and count >= _WORTH_GROUPING:
+        group = math.gcd(int(columns), 8)  # torch adds lines of four numbers slowly
+        across, down = across.view(-1, 4 * group), torch.cat([down] * group, 1)
     return (across + down.unsqueeze(1)).view(-1, 4)

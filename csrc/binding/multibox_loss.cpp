@@ -80,8 +80,9 @@ std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_l
     return empty({problem.num_images, problem.num_anchors, columns}, like.dtype,
                  loss.checks.device());
   };
-  Tensor loc_preds_grad = gradient(problem.loc_preds, 4);
+  // The large one goes first, or the small one would split the block that the last step freed.
   Tensor cls_logits_grad = gradient(problem.cls_logits, problem.num_classes);
+  Tensor loc_preds_grad = gradient(problem.loc_preds, 4);
   problem.loc_preds_grad = loc_preds_grad.mutable_data_ptr();
   problem.cls_logits_grad = cls_logits_grad.mutable_data_ptr();
   loss.run();

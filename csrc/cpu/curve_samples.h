@@ -148,9 +148,13 @@ class CurveBlock {
     for (int64_t point = 0; point < points; ++point) {
       const int64_t offset =
           (threshold * points + point) * curves + first_pair_ * problem_.num_caps;
-      const auto write = [precision = problem_.pr_curve, score = problem_.pr_scores, offset](
-                             int64_t i, auto precisions, auto scores) {
+      const auto write = [precision = problem_.pr_curve, score = problem_.pr_scores, offset,
+                          curves](int64_t i, auto precisions,
+                                  auto scores) __attribute__((always_inline)) {
         if constexpr (!kWritesCurves) return;
+        // The next points lie too far away for the processor to foresee.
+        Prefetcher{precision + offset + i, curves * int64_t{sizeof(double)}}(1);
+        Prefetcher{score + offset + i, curves * int64_t{sizeof(double)}}(1);
         __builtin_memcpy(precision + offset + i, &precisions, sizeof(precisions));
         __builtin_memcpy(score + offset + i, &scores, sizeof(scores));
       };
