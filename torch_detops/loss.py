@@ -9,10 +9,9 @@ from torch.nn import functional
 from ._autograd import differentiable, is_transformed
 from ._dtypes import compute_dtype
 from ._extension import ops, register
-from .targets import Targets
+from .targets import IGNORED, Targets
 
 _fused_backward = ops._multibox_loss_backward.default
-_IGNORED = -2
 _NO_CLASS = -(2**31)
 
 
@@ -69,7 +68,7 @@ def _composed_loss(
     loc_loss = functional.smooth_l1_loss(
         errors, errors.new_zeros(()).expand_as(errors), reduction="sum"
     )
-    ignored = matched_gt == _IGNORED
+    ignored = matched_gt == IGNORED
     logits = cls_logits.masked_fill(ignored.unsqueeze(-1), 0).to(compute_dtype(cls_logits))
     cls_loss = functional.cross_entropy(
         logits.flatten(0, 1),

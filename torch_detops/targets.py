@@ -11,6 +11,8 @@ from .coding import DEFAULT_VARIANCES
 
 _multibox_target = with_value_errors(ops.multibox_target.default)
 
+IGNORED = -2  # in `matched_gt`
+
 
 class Targets(NamedTuple):
     """What each anchor should predict."""

@@ -55,8 +55,8 @@ DETOPS_INLINE T exp(T x) {
          bit_cast<T>((exponents - half) << F::kMantissaBits);
 }
 
-// exp(x) for x <= 0, at half the cost, where nothing is decided by the last bits. In float32 it is
-// within (3 + |x|) / 2^23 of the value, and 0 where that is subnormal. exp(0) is 1.
+// exp(x) for x <= 0, in fewer steps, where nothing is decided by the last bits. In float32 it is
+// within (3 + |x|) / 2^23 of a normal value, and 0 below 2^-126.5. exp(0) is 1.
 template <class T>
 DETOPS_INLINE T quick_exp(T x) {
   if constexpr (sizeof(ScalarOf<T>) == 8) {

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._extras import needs_extra
+from ..targets import IGNORED
 
 with needs_extra("torchvision"):
     from torchvision.models.detection import retinanet
     from torchvision.ops import focal_loss
 
 _ALPHA = 0.25
-_IGNORED = -2
 
 
 def is_stock(head: Any) -> bool:
@@ -31,7 +31,7 @@ def is_stock(head: Any) -> bool:
     return (
         has_loss_of(head, retinanet.RetinaNetHead)
         and has_loss_of(head.classification_head, retinanet.RetinaNetClassificationHead)
-        and head.classification_head.BETWEEN_THRESHOLDS == _IGNORED
+        and head.classification_head.BETWEEN_THRESHOLDS == IGNORED
         and comes_from(retinanet.sigmoid_focal_loss, focal_loss)
         and retinanet.sigmoid_focal_loss.__defaults__[:2] == (_ALPHA, 2)
     )
@@ -41,7 +41,7 @@ def classification_loss(logits: Tensor, gt_labels: Tensor, matched_gt: Tensor) -
     """The mean, over images, of the focal loss of `logits` [B, A, C] per positive anchor."""
     images, anchors = torch.where(matched_gt >= 0)
     own = images, anchors, gt_labels[images, matched_gt[images, anchors]]
-    others = logits.masked_fill((matched_gt == _IGNORED).unsqueeze(-1), -math.inf)
+    others = logits.masked_fill((matched_gt == IGNORED).unsqueeze(-1), -math.inf)
     others[own] = -math.inf
     divisors = len(logits) * (matched_gt >= 0).sum(1).clamp(min=1)
     negatives = _cost_of_a_negative(others).sum((1, 2)) / divisors
