@@ -10,6 +10,8 @@ from torch.overrides import has_torch_function
 from ._extension import dispatch, with_value_errors
 
 Tensors = Sequence[Tensor | None]
+# An op's keyword arguments, in the order of its schema. A dict would be a tenth of a small call.
+Options = tuple[Any, ...]
 
 
 def is_transformed() -> bool:
@@ -24,7 +26,7 @@ def differentiable(
     defaults: Mapping[str, Any],
     save: Callable[[Any, Tensors, Any], None],
     backward: Callable[..., Tensors],
-) -> Callable[[Tensors, dict[str, Any]], Any]:
+) -> Callable[[Tensors, Options], Any]:
     """Registers the backward of `op`, and returns `call(tensors, options)`.
 
     `save(ctx, tensors, output)` keeps what `backward(ctx, *grads)` needs besides `ctx.options`.
@@ -46,9 +48,11 @@ def differentiable(
 
     torch.library.register_autograd(op, needed_gradients, setup_context=setup_context)
     invoke = with_value_errors(op)
+    names = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+    slots = [(i, name, defaults.get(name)) for i, name in enumerate(names)]
 
-    def run(tensors: Tensors, options: dict[str, Any]) -> Any:
-        given = {name: value for name, value in options.items() if value is not defaults.get(name)}
+    def run(tensors: Tensors, options: Options) -> Any:
+        given = {name: options[i] for i, name, default in slots if options[i] is not default}
         with torch._C._AutoDispatchBelowAutograd():
             if has_torch_function(tensors):
                 return invoke(*tensors, **given)
@@ -57,21 +61,21 @@ def differentiable(
     def forward(ctx: Any, *inputs: Any) -> Any:
         *tensors, options = inputs
         output = run(tensors, options)
-        setup_context(ctx, tensors, output, options)
+        setup_context(ctx, tensors, output, dict(zip(names, options, strict=True)))
         return output
 
     # The registered route spends ten times a small op's time on filling in defaults.
     methods = {"forward": staticmethod(forward), "backward": staticmethod(needed_gradients)}
     eager: Any = type(op.__name__.split(".")[0], (torch.autograd.Function,), methods)
 
-    def call(tensors: Tensors, options: dict[str, Any]) -> Any:
+    def call(tensors: Tensors, options: Options) -> Any:
         # Tracers must see the op itself, and torch.func's wrappers can hide who requires grad.
         if (
             torch.compiler.is_compiling()
             or torch._C._are_functorch_transforms_active()
             or torch._C._is_tracing()
         ):
-            return invoke(*tensors, **options)
+            return invoke(*tensors, **dict(zip(names, options, strict=True)))
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return eager.apply(*tensors, options)
         return run(tensors, options)

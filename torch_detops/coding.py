@@ -63,13 +63,7 @@ def decode_boxes(
     """
     anchor_variances, variances = split_variances(variances)
     image_hw, clip_hw = split_clip_hw(clip_hw, offsets)
-    options = {
-        "box_format": box_format,
-        "coding": coding,
-        "variances": variances,
-        "max_log_scale": max_log_scale,
-        "clip_hw": clip_hw,
-    }
+    options = box_format, coding, variances, max_log_scale, clip_hw
     return _decode_boxes((offsets, anchors, anchor_variances, image_hw), options)
 
 
@@ -97,8 +91,7 @@ def encode_boxes(
     tensor([[5., 0., 0., 0.]])
     """
     anchor_variances, variances = split_variances(variances)
-    options = {"box_format": box_format, "coding": coding, "variances": variances}
-    return _encode_boxes((boxes, anchors, anchor_variances), options)
+    return _encode_boxes((boxes, anchors, anchor_variances), (box_format, coding, variances))
 
 
 @register("decode_boxes", differentiable=True)

@@ -111,25 +111,25 @@ def detection_output(
     anchor_variances, variances = split_variances(variances)
     image_hw, clip_hw = split_clip_hw(clip_hw, boxes)
     tensors = boxes, scores, anchors, anchor_variances, image_hw, anchor_mask
-    options = {
-        "max_detections": max_detections,
-        "score_threshold": score_threshold,
-        "iou_threshold": iou_threshold,
-        "box_format": box_format,
-        "coding": coding,
-        "variances": variances,
-        "max_log_scale": max_log_scale,
-        "clip_hw": clip_hw,
-        "activation": activation,
-        "background": background,
-        "multi_label": multi_label,
-        "top_k": top_k,
-        "top_k_per_class": top_k_per_class,
-        "level_sizes": level_sizes,
-        "class_agnostic": class_agnostic,
-        "eta": eta,
-        "max_per_class": max_per_class,
-    }
+    options = (
+        max_detections,
+        score_threshold,
+        iou_threshold,
+        box_format,
+        coding,
+        variances,
+        max_log_scale,
+        clip_hw,
+        activation,
+        background,
+        multi_label,
+        top_k,
+        top_k_per_class,
+        level_sizes,
+        class_agnostic,
+        eta,
+        max_per_class,
+    )
     return Detections(*_detection_output(tensors, options))
 
 

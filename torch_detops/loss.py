@@ -52,7 +52,7 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
         loc_target.requires_grad or is_transformed() or torch.compiler.is_exporting()
     )
     inputs = loc_preds, cls_logits, *targets
-    return _fused_loss(inputs, {}) if fused else _composed_loss(*inputs)
+    return _fused_loss(inputs, ()) if fused else _composed_loss(*inputs)
 
 
 def _composed_loss(

@@ -41,14 +41,14 @@ struct BlockHeader {
   int size_class;
 };
 
-// Each thread keeps a few small blocks, under 2 MiB in all: malloc was a tenth of a small call.
+// Each thread keeps a few small blocks, under 3 MiB in all: malloc was a tenth of a small call.
 class BlockCache {
  public:
   static constexpr size_t kSmallest = 256;
 #ifdef __SANITIZE_ADDRESS__
   static constexpr int kClasses = 0;  // reuse would hide overruns
 #else
-  static constexpr int kClasses = 9;
+  static constexpr int kClasses = 11;
 #endif
 
   // Class c holds kSmallest << c bytes.
@@ -63,13 +63,13 @@ class BlockCache {
   void* take(int c) { return c < kClasses && counts_[c] ? blocks_[c][--counts_[c]] : nullptr; }
 
   bool put(int c, void* memory) {
-    if (c >= kClasses || counts_[c] == kDepth) return false;
+    if (c >= kClasses || counts_[c] == (c < kDeepClasses ? kDepth : 2)) return false;
     blocks_[c][counts_[c]++] = memory;
     return true;
   }
 
  private:
-  static constexpr int kDepth = 12;
+  static constexpr int kDepth = 12, kDeepClasses = 9;
   void* blocks_[kClasses + 1][kDepth];
   int counts_[kClasses + 1] = {};
 };
