@@ -127,3 +127,16 @@ def test_a_reported_score_passes_as_a_threshold_and_the_next_float_does_not(
         for threshold in (score, score.nextafter(score + 1)):
             found = run(device, call | {"score_threshold": threshold.item()})
             assert found.counts.item() == (scores >= threshold).sum()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("logit", [-104, -100, -87, -4.6, 0, 0.85, 9, 14, 16.5, 35, 36.5, 40])
+def test_a_lone_sigmoid_score_at_the_threshold_passes(device, dtype, logit):
+    """Its neighbours cannot keep a shortcut from skipping it."""
+    logits = torch.full((20, 50), -INF, dtype=dtype).T
+    logits[33, 11] = logit
+    scores = activated(device, logits, "sigmoid")
+    call = {"boxes": torch.zeros(1, 50, 4), "scores": logits[None], "max_detections": 1}
+    call |= {"activation": "sigmoid", "score_threshold": scores.max().item()}
+    found = run(device, call, "class-major")
+    assert found.counts.item() == 1 and found.scores.item() == scores.max()

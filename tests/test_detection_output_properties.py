@@ -94,6 +94,16 @@ def test_large_inputs_on_any_number_of_threads(device, set_threads, shape):
                 assert_same(run(device, call, layout), expected, (count, layout, describe(call)))
 
 
+@pytest.mark.no_emulation
+@pytest.mark.parametrize(("threads", "shape"), [(2, (3, 1_700, 80)), (4, (5, 19, 7_000))], ids=str)
+@pytest.mark.seeded
+def test_one_image_more_than_the_threads_share(device, set_threads, threads, shape):
+    set_threads(threads)
+    for call, expected in large_cases(shape):
+        for layout in "row-major", "class-major":
+            assert_same(run(device, call, layout), expected, (layout, describe(call)))
+
+
 @functools.cache
 def crowded_case(order, options):
     """The best anchors repeat five boxes, so most of the output lies deep in the ranking."""

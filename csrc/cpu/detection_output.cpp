@@ -15,7 +15,15 @@ constexpr int64_t kScoresPerTask = 1 << 17;
 // Up to this many classes, a row would leave most lanes of a vector empty.
 constexpr int64_t kFewClasses = 4;
 
-template <class S, class Score>
+// Ends an image's output after `count` rows.
+void pad_image(const DetectionProblem& problem, int64_t image, int64_t count) {
+  for (int64_t row = count; row < problem.max_detections; ++row) {
+    problem.write_row(image, row, Box<float>{}, 0.f, -1, -1);
+  }
+  problem.counts[image] = count;
+}
+
+template <class S, class Score, class Reader>
 class ImageDetector {
  public:
   ImageDetector(const DetectionProblem& problem, int64_t image, const Pool& pool)
@@ -24,22 +32,31 @@ class ImageDetector {
         pool_(pool),
         classes_(problem.num_classes),
         table_(problem, image),
+        reader_(table_),
         quotas_(problem),
         survivors_(!problem.class_agnostic && several_classes_) {}
 
-  // Returns the number of rows written.
-  int64_t run() {
-    const int64_t* stride = problem_.scores.stride;
-    const bool by_rows = classes_ > kFewClasses && (stride[2] == 1 || stride[2] < stride[1]);
-    return by_rows ? run(ScoreRows<Score>(table_)) : run(ScoreColumns<Score>(table_));
+  void run() {
+    const int64_t anchors = problem_.num_anchors;
+    const int64_t tasks = clamp<int64_t>(anchors * classes_ / kScoresPerTask, 1, pool_.threads);
+    parallel_ranges(pool_, anchors, round_up(ceil_div(anchors, tasks), kLanes<Score>),
+                    [&](int64_t begin, int64_t end) { summarise(begin, end); });
+    finish();
   }
 
- private:
-  using Key = RankKey<Score>;
+  // The first pass, over the anchors from `begin`, a multiple of the vector width, to `end`.
+  void summarise(int64_t begin, int64_t end) const {
+    reader_.summarise(begin, end);
+    if (const View mask = problem_.anchor_mask) {
+      const uint8_t* wanted = mask.as<uint8_t>() + image_ * mask.stride[0];
+      Score* bounds = table_.bounds.data();
+      for (int64_t i = begin; i < end; ++i)
+        bounds[i] = wanted[i * mask.stride[1]] ? bounds[i] : kNaN<Score>;
+    }
+  }
 
-  template <class Reader>
-  int64_t run(const Reader& reader) {
-    summarise(reader);
+  // All that follows the first pass.
+  void finish() {
     Shortlist<Score> shortlist(table_.threshold);
     const int64_t offers = problem_.num_anchors * (problem_.multi_label ? classes_ : 1);
     int64_t ranked = 0, count = 0;
@@ -51,32 +68,21 @@ class ImageDetector {
       if (first && several_classes_) {
         shortlist.guess_cut(table_.bounds.data(), problem_.num_anchors, wanted, table_.slack());
       }
-      reader.offer(problem_.multi_label, shortlist);
+      reader_.offer(problem_.multi_label, shortlist);
       const Key* keys =
-          shortlist.end_round(reader.offers_in_index_order() || !problem_.multi_label, pool_);
+          shortlist.end_round(reader_.offers_in_index_order() || !problem_.multi_label, pool_);
       admit(keys, shortlist.size());
       ranked += shortlist.size();
       count = write_survivors();
     }
-    return count;
+    pad_image(problem_, image_, count);
   }
+
+ private:
+  using Key = RankKey<Score>;
 
   BoxAddress address(Key key) const {
     return {key_index(key) / classes_, key_index(key) % classes_};
-  }
-
-  template <class Reader>
-  void summarise(const Reader& reader) {
-    const int64_t anchors = problem_.num_anchors;
-    const int64_t tasks = clamp<int64_t>(anchors * classes_ / kScoresPerTask, 1, pool_.threads);
-    parallel_ranges(pool_, anchors, round_up(ceil_div(anchors, tasks), kLanes<Score>),
-                    [&](int64_t begin, int64_t end) { reader.summarise(begin, end); });
-    if (const View mask = problem_.anchor_mask) {
-      const uint8_t* wanted = mask.as<uint8_t>() + image_ * mask.stride[0];
-      Score* bounds = table_.bounds.data();
-      for (int64_t i = 0; i < anchors; ++i)
-        bounds[i] = wanted[i * mask.stride[1]] ? bounds[i] : kNaN<Score>;
-    }
   }
 
   void admit(const Key* keys, int64_t size) {
@@ -136,36 +142,63 @@ class ImageDetector {
 
   const DetectionProblem& problem_;
   const int64_t image_;
-  const Pool& pool_;
+  const Pool pool_;
   const uint32_t classes_;
   const bool several_classes_ = classes_ - (problem_.background >= 0) > 1;
   ScoreTable<Score> table_;
+  const Reader reader_;
   Quotas quotas_;
   Survivors<S, Key> survivors_;
 };
 
-template <class S, class Score>
-void solve_image(const DetectionProblem& problem, int64_t image, const Pool& pool) {
-  const bool has_work = problem.num_anchors && problem.num_classes && problem.max_detections;
-  const int64_t count = has_work ? ImageDetector<S, Score>(problem, image, pool).run() : 0;
-  for (int64_t row = count; row < problem.max_detections; ++row) {
-    problem.write_row(image, row, Box<S>{}, Score{}, -1, -1);
+// One image more than the threads can share evenly. While one thread starts on the other images,
+// the rest take most of its first pass, which leaves that thread time to finish it.
+template <class Detector>
+void solve_with_odd_image(const DetectionProblem& problem, const Pool& pool) {
+  const int64_t helpers = pool.threads - 1, others = problem.num_images - 1;
+  const int64_t anchors = problem.num_anchors;
+  const int64_t share = round_up(ceil_div(3 * anchors, 3 * helpers + 1), kLanes<float>);
+  Detector odd(problem, others, Pool{});
+  int64_t parts_left = helpers + 1;
+  parallel_tasks(pool, helpers + others + 1, [&](int64_t task) {
+    if (task >= helpers && task < helpers + others) {
+      return Detector(problem, task - helpers, Pool{}).run();
+    }
+    const int64_t begin = min(task, helpers) * share;
+    if (begin < anchors) odd.summarise(begin, min(begin + share, anchors));
+    if (!__atomic_sub_fetch(&parts_left, 1, __ATOMIC_ACQ_REL)) odd.finish();
+  });
+}
+
+template <class Detector>
+void solve_batch(const DetectionProblem& problem, const Pool& pool) {
+  const int64_t images = problem.num_images, scores = problem.num_anchors * problem.num_classes;
+  const bool large = scores >= 16 * kScoresPerTask;
+  if (images > 1 && images % pool.threads == 1 && scores >= kScoresPerTask && !large) {
+    return solve_with_odd_image<Detector>(problem, pool);
   }
-  problem.counts[image] = count;
+  for_each_image(
+      images * scores >= kScoresWorthThreads ? pool : Pool{}, images, large,
+      [&](int64_t image, const Pool& threads) { Detector(problem, image, threads).run(); });
 }
 
 }  // namespace
 
 template <>
 void solve(const DetectionProblem& problem, const Pool& pool) {
-  const int64_t scores = problem.num_anchors * problem.num_classes;
-  const bool worth_threads = problem.num_images * scores >= kScoresWorthThreads;
+  if (!problem.num_anchors || !problem.num_classes || !problem.max_detections) {
+    for (int64_t image = 0; image < problem.num_images; ++image) pad_image(problem, image, 0);
+    return;
+  }
+  const int64_t* stride = problem.scores.stride;
+  const bool by_rows =
+      problem.num_classes > kFewClasses && (stride[2] == 1 || stride[2] < stride[1]);
   with_compute_type(problem.source.compute_type, [&](auto coordinate) {
     with_compute_type(problem.scores.dtype, [&](auto score) {
-      for_each_image(worth_threads ? pool : Pool{}, problem.num_images,
-                     scores >= 16 * kScoresPerTask, [&](int64_t image, const Pool& threads) {
-                       solve_image<decltype(coordinate), decltype(score)>(problem, image, threads);
-                     });
+      using S = decltype(coordinate);
+      using Score = decltype(score);
+      by_rows ? solve_batch<ImageDetector<S, Score, ScoreRows<Score>>>(problem, pool)
+              : solve_batch<ImageDetector<S, Score, ScoreColumns<Score>>>(problem, pool);
     });
   });
 }

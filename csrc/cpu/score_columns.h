@@ -12,9 +12,11 @@ class ScoreColumns {
   explicit ScoreColumns(ScoreTable<S>& table)
       : table_(table),
         one_class_(table.num_classes - (table.background >= 0) == 1),
-        groups_(ceil_div(table.num_classes, kGroupSize)) {
+        groups_(ceil_div(table.num_classes, kGroupSize)),
+        vectors_(ceil_div(table.num_anchors, kWidth)) {
     if (table.softmax()) totals_.reserve(table.num_anchors);
-    if (groups_ > 1) group_highest_.reserve(groups_ * ceil_div(table.num_anchors, kWidth));
+    group_passes_.assign(groups_ * vectors_, false);
+    group_highest_.reserve(groups_ * vectors_);
   }
 
   bool offers_in_index_order() const { return one_class_; }
@@ -89,8 +91,8 @@ class ScoreColumns {
       store(values + i, update(load(values + i), load_first(column + i, count - i, S{0}), i));
   }
 
-  DETOPS_INLINE V& group_highest(int64_t group, int64_t anchor) const {
-    return group_highest_[group * ceil_div(table_.num_anchors, kWidth) + anchor / kWidth];
+  DETOPS_INLINE int64_t group_slot(int64_t group, int64_t anchor) const {
+    return group * vectors_ + anchor / kWidth;
   }
 
   // Leaves each anchor's highest raw score in the bounds. A single class keeps its NaNs.
@@ -103,7 +105,7 @@ class ScoreColumns {
     }
     const bool in_place = table_.view.dtype == kDTypeOf<S> && table_.view.stride[1] == 1;
     const Buffer<S> scratch(in_place ? 0 : kGroupSize * count);
-    const V lowest = splat<V>(-kInfinity<S>);
+    const V lowest = splat<V>(-kInfinity<S>), floor = splat<V>(floor_);
     for (int64_t i = 0; i < count; i += kWidth) store(highest + i, lowest);
     for (int64_t group = 0; group < groups_; ++group) {
       const S* columns[kGroupSize];
@@ -113,17 +115,20 @@ class ScoreColumns {
         columns[size] = table_.column(label, first, count, &scratch[in_place ? 0 : size * count]);
         ++size;
       }
-      V* const results = groups_ > 1 ? &group_highest(group, first) : nullptr;
+      bool* const passes = &group_passes_[group_slot(group, first)];
+      V* const results = &group_highest_[group_slot(group, first)];
       const auto reduce = [&](int64_t i, int columns_used, auto read) {
         V best = lowest;
         for (int c = 0; c < columns_used; ++c) best = max(best, read(columns[c] + i));
-        if (results) results[i / kWidth] = best;
+        if (!lanes_where(best >= floor)) return;
+        passes[i / kWidth] = true;
+        results[i / kWidth] = best;
         store(highest + i, max(load(highest + i), best));
       };
       int64_t i = 0;
       for (; size == kGroupSize && i + kWidth <= count; i += kWidth) {
         reduce(i, kGroupSize, [](const S* values) {
-          __builtin_prefetch(values + 8 * kWidth);
+          __builtin_prefetch(values + 16 * kWidth);
           return load(values);
         });
       }
@@ -167,8 +172,10 @@ class ScoreColumns {
     const V peak = peaks(first), total = totals(first);
     S scratch[kWidth];
     for (int64_t group = 0; group < groups_; ++group) {
+      const int64_t slot = group_slot(group, first);
+      if (!group_passes_[slot]) continue;
       if (groups_ > 1) {
-        const V bound = activation_bound(activation, group_highest(group, first), peak, total);
+        const V bound = activation_bound(activation, group_highest_[slot], peak, total);
         if (!shortlist.may_enter(bound, first * table_.num_classes)) continue;
       }
       for (int64_t label = group * kGroupSize; label < group_end(group); ++label) {
@@ -196,9 +203,13 @@ class ScoreColumns {
 
   ScoreTable<S>& table_;
   const bool one_class_;  // then the bounds are the scores themselves
-  const int64_t groups_;
-  Buffer<S> totals_;         // per anchor, for a softmax
-  Buffer<V> group_highest_;  // raw scores, if there are several groups
+  const int64_t groups_, vectors_;
+  const S floor_ = table_.raw_floor();
+  Buffer<S> totals_;  // per anchor, for a softmax
+  // For each group and vector of anchors: whether a score may reach the threshold, and if so the
+  // highest raw ones.
+  Buffer<bool> group_passes_;
+  Buffer<V> group_highest_;
 };
 
 }  // namespace detops::cpu::DETOPS_ISA

@@ -30,6 +30,14 @@ struct ScoreTable {
   // About how far above an anchor's best score its bound may be.
   S slack() const { return activation == Activation::kNone ? 1 : softmax() ? 1.08 : 1.0001; }
 
+  // No raw score below this reaches the threshold.
+  S raw_floor() const {
+    if (activation == Activation::kNone) return threshold;
+    const S logit = log(threshold / (1 - threshold)) - S{0.01};
+    const bool holds = !softmax() && activation_bound(activation, logit, S{}, S{}) < threshold;
+    return holds ? logit : -kInfinity<S>;
+  }
+
   bool is_open(int64_t label) const { return gates[label] == 0; }
 
   // All of one anchor's raw scores.
