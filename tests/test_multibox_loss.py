@@ -224,9 +224,27 @@ def test_second_derivatives_forward_mode_and_vmap():
     torch.testing.assert_close([one[0] for one in mapped], list(loss(offsets, logits)))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("which", [0, 1])
+def test_one_loss_alone_has_its_gradients(which, compiled):
+    offsets, logits, targets = small_case()
+    loss = detops.multibox_loss
+    grads = [
+        torch.autograd.grad(
+            function(offsets, logits, targets)[which], (offsets, logits), materialize_grads=True
+        )
+        for function in (torch.compile(loss, fullgraph=True) if compiled else loss, definition)
+    ]
+    torch.testing.assert_close(*grads)
+
+
 def test_opcheck():
     offsets, logits, targets = small_case()
-    torch.library.opcheck(torch.ops.torch_detops._multibox_loss, (offsets, logits, *targets))
+    # The op's third output is defined only for the anchors that count.
+    targets.matched_gt.clamp_(min=-1), targets.cls_target.clamp_(min=0)
+    torch.library.opcheck(
+        torch.ops.torch_detops._multibox_loss_forward, (offsets, logits, *targets)
+    )
 
 
 @pytest.mark.parametrize("label", [3, -1, 2**40])

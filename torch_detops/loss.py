@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._autograd import differentiable, is_transformed
+from ._autograd import Tensors, differentiable, is_transformed
 from ._dtypes import compute_dtype
 from ._extension import ops, register
 from .targets import IGNORED, Targets
@@ -52,7 +52,7 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
         loc_target.requires_grad or is_transformed() or torch.compiler.is_exporting()
     )
     inputs = loc_preds, cls_logits, *targets
-    return _fused_loss(inputs, ()) if fused else _composed_loss(*inputs)
+    return _fused_loss(inputs, ())[:2] if fused else _composed_loss(*inputs)
 
 
 def _composed_loss(
@@ -80,13 +80,15 @@ def _composed_loss(
     return loc_loss / positives, cls_loss / positives
 
 
-@register("_multibox_loss", differentiable=True)
+@register("_multibox_loss_forward", differentiable=True)
 def _fake_loss(
     loc_preds: Tensor, cls_logits: Tensor, cls_target: Tensor, loc_target: Tensor, *others: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, count, _), dtype = cls_logits.shape, compute_dtype(cls_logits)
     return (
         loc_preds.new_empty((), dtype=compute_dtype(loc_preds, loc_target)),
-        cls_logits.new_empty((), dtype=compute_dtype(cls_logits)),
+        cls_logits.new_empty((), dtype=dtype),
+        cls_logits.new_empty((batch, 2, count), dtype=dtype),
     )
 
 
@@ -95,16 +97,21 @@ def _fake_backward(loc_preds: Tensor, cls_logits: Tensor, *others: Tensor) -> tu
     return loc_preds.new_empty(loc_preds.shape), cls_logits.new_empty(cls_logits.shape)
 
 
-def _backward(ctx: Any, loc_grad: Tensor, cls_grad: Tensor) -> tuple[Tensor, Tensor]:
-    loc_preds, cls_logits, *targets = ctx.saved_tensors
+def _save(ctx: Any, inputs: Tensors, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, outputs[2])
+    ctx.mark_non_differentiable(outputs[2])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor]:
+    loc_preds, cls_logits, *targets, softmax_terms = ctx.saved_tensors
+    loc_grad, cls_grad = (softmax_terms.new_zeros(()) if g is None else g for g in grads[:2])
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn
         pull_back = torch.func.vjp(
             lambda *preds: _composed_loss(*preds, *targets), loc_preds, cls_logits
         )[1]
         return pull_back((loc_grad, cls_grad))
-    return _fused_backward(loc_preds, cls_logits, *targets, loc_grad, cls_grad)
+    return _fused_backward(loc_preds, cls_logits, *targets, softmax_terms, loc_grad, cls_grad)
 
 
-_fused_loss = differentiable(
-    ops._multibox_loss.default, {}, lambda ctx, inputs, _: ctx.save_for_backward(*inputs), _backward
-)
+_fused_loss = differentiable(ops._multibox_loss_forward.default, {}, _save, _backward)

@@ -47,30 +47,45 @@ class Loss {
   double positives = 0;
 };
 
+DType compute_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+
 Tensor scalar(double value, DType like, Device device) {
-  const bool wide = like == DType::kFloat64;
-  Tensor tensor = empty({}, wide ? DType::kFloat64 : DType::kFloat32, device);
+  Tensor tensor = empty({}, compute_type(like), device);
   with_compute_type(like, [&](auto zero) { *data<decltype(zero)>(tensor) = value; });
   return tensor;
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& loc_preds, const Tensor& cls_logits,
-                                   const Tensor& cls_target, const Tensor& loc_target,
-                                   const Tensor& matched_gt, const Tensor& num_pos) {
+std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& loc_preds, const Tensor& cls_logits,
+                                           const Tensor& cls_target, const Tensor& loc_target,
+                                           const Tensor& matched_gt, const Tensor& num_pos) {
   Loss loss(loc_preds, cls_logits, cls_target, loc_target, matched_gt, num_pos);
+  MultiboxLossProblem& problem = loss.problem;
+  Tensor softmax_terms = empty({problem.num_images, 2, problem.num_anchors},
+                               compute_type(problem.cls_logits.dtype), loss.checks.device());
+  problem.softmax_terms = softmax_terms.mutable_data_ptr();
   const LossSums sums = loss.run();
-  const MultiboxLossProblem& problem = loss.problem;
   const DType loc_type = max(problem.loc_preds.dtype, problem.loc_target.dtype);
   return {scalar(sums.loc / loss.positives, loc_type, loss.checks.device()),
-          scalar(sums.cls / loss.positives, problem.cls_logits.dtype, loss.checks.device())};
+          scalar(sums.cls / loss.positives, problem.cls_logits.dtype, loss.checks.device()),
+          std::move(softmax_terms)};
 }
 
 std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_logits,
                                     const Tensor& cls_target, const Tensor& loc_target,
                                     const Tensor& matched_gt, const Tensor& num_pos,
-                                    const Tensor& loc_grad, const Tensor& cls_grad) {
+                                    const Tensor& softmax_terms, const Tensor& loc_grad,
+                                    const Tensor& cls_grad) {
   Loss loss(loc_preds, cls_logits, cls_target, loc_target, matched_gt, num_pos);
   MultiboxLossProblem& problem = loss.problem;
+  const View terms = loss.checks
+                         .tensor("softmax_terms", softmax_terms, Kind::kFloating,
+                                 {{"B", problem.num_images}, 2, {"A", problem.num_anchors}})
+                         .view;
+  if (terms.dtype != compute_type(problem.cls_logits.dtype) || !softmax_terms.is_contiguous()) {
+    loss.checks.fail("softmax_terms", "be as _multibox_loss_forward returned it",
+                     "another dtype or layout");
+  }
+  problem.softmax_terms = const_cast<void*>(terms.data);
   const auto weight = [&](const char* name, const Tensor& grad) {
     return loss.checks.tensor(name, grad, Kind::kFloating, {}).view.at<double>(0) / loss.positives;
   };
@@ -95,13 +110,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_detops, m) {
   const std::string inputs =
       "Tensor loc_preds, Tensor cls_logits, Tensor cls_target, Tensor loc_target, "
       "Tensor matched_gt, Tensor num_pos";
-  m.def(("_multibox_loss(" + inputs + ") -> (Tensor, Tensor)").c_str());
+  m.def(("_multibox_loss_forward(" + inputs + ") -> (Tensor, Tensor, Tensor)").c_str());
   m.def(("_multibox_loss_backward(" + inputs +
-         ", Tensor loc_grad, Tensor cls_grad) -> (Tensor, Tensor)")
+         ", Tensor softmax_terms, Tensor loc_grad, Tensor cls_grad) -> (Tensor, Tensor)")
             .c_str());
 }
 
-DETOPS_REGISTER_FOR(CPU, "_multibox_loss", forward)
+DETOPS_REGISTER_FOR(CPU, "_multibox_loss_forward", forward)
 DETOPS_REGISTER_FOR(CPU, "_multibox_loss_backward", backward)
 
 }  // namespace detops::binding

@@ -18,6 +18,9 @@ struct MultiboxLossProblem {
   View cls_target, matched_gt;  // [B, A]
 
   LossSums* sums;
+  // [B, 2, A], in the logits' compute type: the shift and the sum of each counted anchor's
+  // softmax, in the back end's own order. The loss writes them, and no more, for its gradients.
+  void* softmax_terms;
 
   // If set, these get the derivatives of loc_weight * sums->loc + cls_weight * sums->cls. They are
   // contiguous, in the dtypes of the predictions.

@@ -43,7 +43,7 @@ class AnchorLogits {
   // `scratch` has room for as many.
   void read_tile(const uint32_t* anchors, int64_t count, V* columns, S* scratch) const {
     const int64_t classes = num_classes_;
-    const bool adjacent = count == kWidth && anchors[kWidth - 1] - anchors[0] == kWidth - 1;
+    const bool adjacent = are_adjacent(anchors, count);
     if (adjacent && class_major()) {
       for (int64_t c = 0; c < classes; ++c)
         columns[c] = load(column(c, anchors[0], kWidth, scratch));
@@ -59,6 +59,28 @@ class AnchorLogits {
       }
     }
     rows_to_columns(lines, classes, columns);
+  }
+
+  // The same tile as kWidth rows, end to end. Spare ones are zero. `scratch` has room for two
+  // tiles.
+  DETOPS_INLINE const S* read_rows(const uint32_t* anchors, int64_t count, S* scratch) const {
+    const int64_t classes = num_classes_;
+    const bool adjacent = are_adjacent(anchors, count);
+    if (adjacent && dense()) return rows(anchors[0], kWidth, scratch);
+    S* lines[kWidth];
+    for (int i = 0; i < kWidth; ++i) lines[i] = scratch + i * classes;
+    if (adjacent && class_major()) {
+      V* const columns = reinterpret_cast<V*>(scratch) + classes;
+      read_tile(anchors, count, columns, scratch);
+      columns_to_rows([=](int64_t c) { return columns[c]; }, classes, lines);
+      return scratch;
+    }
+    for (int i = 0; i < count; ++i) {
+      const S* const values = row(anchors[i], lines[i]);
+      if (values != lines[i]) __builtin_memcpy(lines[i], values, classes * sizeof(S));
+    }
+    for (int64_t i = count * classes; i < kWidth * classes; ++i) scratch[i] = 0;
+    return scratch;
   }
 
   DETOPS_INLINE void prefetch_row(int64_t anchor) const {
@@ -77,6 +99,10 @@ class AnchorLogits {
   }
 
  private:
+  DETOPS_INLINE static bool are_adjacent(const uint32_t* anchors, int64_t count) {
+    return count == kWidth && anchors[kWidth - 1] - anchors[0] == kWidth - 1;
+  }
+
   DETOPS_INLINE bool class_major() const { return logits_.stride[1] < logits_.stride[2]; }
 
   DETOPS_INLINE int64_t offset(int64_t anchor, int64_t c) const {
@@ -116,37 +142,26 @@ class SoftmaxTile {
   template <class... Prefetchers>
   Sums exponentiate(int64_t skipped, const Prefetchers... prefetchers) {
     V* const columns = columns_.data();
-    const int64_t classes = classes_;
     if (skipped >= 0) columns[skipped] = splat<V>(-kInfinity<S>);
     const V shift = logit_shift(largest());
     if (skipped >= 0) columns[skipped] = shift;
 
-    // The odd columns go first, where later ones can hide how long each takes alone.
-    int64_t c = 0;
-    if (classes & 1) c = exp_abreast<1>(columns, c, shift, prefetchers...);
-    if (classes & 2) c = exp_abreast<2>(columns, c, shift, prefetchers...);
-    if (classes & 4) c = exp_abreast<4>(columns, c, shift, prefetchers...);
-    while (c < classes) c = exp_abreast<8>(columns, c, shift, prefetchers...);
+    for_each_abreast(classes_, [&](int64_t c, auto count) __attribute__((always_inline)) {
+      constexpr int kCount = decltype(count)::value;
+      V terms[kCount];
+#pragma GCC unroll 8
+      for (int k = 0; k < kCount; ++k) terms[k] = kExp(columns[c + k] - shift);
+#pragma GCC unroll 8
+      for (int k = 0; k < kCount; ++k) {
+        columns[c + k] = terms[k];
+        (prefetchers(c + k), ...);
+      }
+    });
     if (skipped >= 0) columns[skipped] = V{};
     return {sum(), shift};
   }
 
  private:
-  // Takes kCount columns from `c` on, and returns the next.
-  template <int kCount, class... Prefetchers>
-  DETOPS_INLINE static int64_t exp_abreast(V* columns, int64_t c, V shift,
-                                           const Prefetchers&... prefetchers) {
-    V terms[kCount];
-#pragma GCC unroll 8
-    for (int k = 0; k < kCount; ++k) terms[k] = kExp(columns[c + k] - shift);
-#pragma GCC unroll 8
-    for (int k = 0; k < kCount; ++k) {
-      columns[c + k] = terms[k];
-      (prefetchers(c + k), ...);
-    }
-    return c + kCount;
-  }
-
   DETOPS_INLINE V largest() const {
     V parts[4];
     for (V& part : parts) part = splat<V>(-kInfinity<S>);

@@ -5,6 +5,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/narrow.h"
 #include "cpu/read.h"
+#include "cpu/scaled_softmax.h"
 
 namespace detops::cpu::DETOPS_ISA {
 namespace {
@@ -48,15 +49,17 @@ class GradientRows {
   int64_t next_;
 };
 
+template <class S>
 class Block {
  public:
   Block(const Problem& problem, int64_t image, int64_t begin)
       : problem_(problem),
         image_(image),
         begin_(begin),
-        end_(min(begin + kAnchorsPerBlock, problem.num_anchors)) {}
+        end_(min(begin + kAnchorsPerBlock, problem.num_anchors)),
+        logits_(problem.cls_logits, image, problem.num_classes) {}
 
-  LossSums run() {
+  LossSums run(const ScaledSoftmax<S>& softmax) {
     LossSums sums;
     list_anchors();
     if (!read_labels(sums)) return sums;
@@ -65,19 +68,18 @@ class Block {
     } else {
       sums.loc = loc_loss();
     }
-    with_compute_type(problem_.cls_logits.dtype, [&](auto zero) {
-      const AnchorLogits<decltype(zero)> logits(problem_.cls_logits, image_, problem_.num_classes);
-      for (int64_t i = 0; sparse() && i < num_counted_; ++i) logits.prefetch_row(counted_[i]);
-      if (problem_.cls_logits_grad) {
-        write_cls_gradient(logits);
-      } else {
-        sums.cls = cls_loss(logits);
-      }
-    });
+    for (int64_t i = 0; sparse() && i < num_counted_; ++i) logits_.prefetch_row(counted_[i]);
+    if (problem_.cls_logits_grad) {
+      write_cls_gradient(softmax);
+    } else {
+      sums.cls = cls_loss();
+    }
     return sums;
   }
 
  private:
+  static constexpr int kWidth = kLanes<S>;
+
   DETOPS_INLINE int64_t offset(const View& view, int64_t anchor) const {
     return image_ * view.stride[0] + anchor * view.stride[1];
   }
@@ -187,27 +189,32 @@ class Block {
   // As after mining.
   DETOPS_INLINE bool sparse() const { return 8 * num_counted_ < end_ - begin_; }
 
-  template <class S>
-  DETOPS_INLINE Prefetcher next_tile(const AnchorLogits<S>& logits, int64_t i) const {
-    return sparse() ? Prefetcher{counted_, 0} : logits.tile_prefetcher(counted_[i] + kAhead);
+  DETOPS_INLINE Prefetcher next_tile(int64_t i) const {
+    return sparse() ? Prefetcher{counted_, 0} : logits_.tile_prefetcher(counted_[i] + kAhead);
   }
 
-  template <class S>
-  double cls_loss(const AnchorLogits<S>& logits) const {
-    constexpr int kWidth = kLanes<S>;
-    SoftmaxTile<S, quick_exp> tile(logits);
+  // The block's stretch starts with the terms of its counted anchors.
+  DETOPS_INLINE S* softmax_terms(int which) const {
+    return static_cast<S*>(problem_.softmax_terms) + (2 * image_ + which) * problem_.num_anchors +
+           begin_;
+  }
+
+  double cls_loss() const {
+    SoftmaxTile<S, quick_exp> tile(logits_);
     alignas(kVectorBytes) S own[kAnchorsPerBlock], sums[kAnchorsPerBlock], shifts[kAnchorsPerBlock];
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       tile.read(counted_ + i, tile_size(i, kWidth));
       const S* values = reinterpret_cast<const S*>(tile.columns());
       for (int j = 0; j < kWidth; ++j) own[i + j] = values[labels_[i + j] * kWidth + j];
-      const auto [sum, shift] = tile.exponentiate(-1, next_tile(logits, i));
+      const auto [sum, shift] = tile.exponentiate(-1, next_tile(i));
       store(sums + i, sum);
       store(shifts + i, shift);
     }
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       store(own + i, hardness_from_sum(load(sums + i), load(shifts + i), load(own + i)));
     }
+    __builtin_memcpy(softmax_terms(0), shifts, num_counted_ * sizeof(S));
+    __builtin_memcpy(softmax_terms(1), sums, num_counted_ * sizeof(S));
     constexpr int kTotals = 16;
     for (int64_t i = num_counted_; i % kTotals; ++i) own[i] = 0;
     double totals[kTotals] = {};
@@ -217,36 +224,31 @@ class Block {
     return pairwise_sum<kTotals>(totals);
   }
 
-  template <class S>
-  void write_cls_gradient(const AnchorLogits<S>& logits) const {
-    constexpr int kWidth = kLanes<S>;
+  void write_cls_gradient(const ScaledSoftmax<S>& softmax) const {
     const int64_t classes = problem_.num_classes;
     const DType dtype = problem_.cls_logits.dtype;
     GradientRows rows = gradient_rows(problem_.cls_logits_grad, dtype, classes);
-    SoftmaxTile<S, quick_exp> tile(logits);
+    const Buffer<S> scratch(2 * kWidth * classes);
+    const S *shifts = softmax_terms(0), *sums = softmax_terms(1);
     const S weight = static_cast<S>(problem_.cls_weight);
     if (sparse()) rows.clear_until(end_);
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       const int64_t count = tile_size(i, kWidth);
       const uint32_t* const anchors = counted_ + i;
-      tile.read(anchors, count);
-      const Prefetcher output{rows.address(anchors[0] + kWidth),
-                              sparse() ? 0 : kWidth * element_bytes(dtype)};
-      const Vec<S> scales = weight / tile.exponentiate(-1, next_tile(logits, i), output).sum;
-
       const bool adjacent = anchors[count - 1] - anchors[0] == count - 1;
       const bool in_place = adjacent && count == kWidth && dtype == kDTypeOf<S>;
-      S* const slopes = in_place ? static_cast<S*>(rows.take(anchors[0], count)) : tile.scratch();
-      S* lines[kWidth];
-      for (int j = 0; j < kWidth; ++j) lines[j] = slopes + j * classes;
-      columns_to_rows([terms = tile.columns(), scales](int64_t c) { return terms[c] * scales; },
-                      classes, lines);
-      for (int64_t j = 0; j < count; ++j) lines[j][labels_[i + j]] -= weight;
+      S* const slopes = in_place ? static_cast<S*>(rows.take(anchors[0], count)) : scratch.data();
+      const Prefetcher output{rows.address(anchors[0] + kWidth),
+                              sparse() ? 0 : kWidth * element_bytes(dtype)};
+      softmax.write(logits_.read_rows(anchors, count, scratch.data()),
+                    load_first(shifts + i, count, S{0}), weight / load_first(sums + i, count, S{1}),
+                    slopes, next_tile(i), output);
+      for (int64_t j = 0; j < count; ++j) slopes[j * classes + labels_[i + j]] -= weight;
       if (in_place) continue;
       if (adjacent) {
         rows.write(anchors[0], count, slopes);
       } else {
-        for (int64_t j = 0; j < count; ++j) rows.write(anchors[j], 1, lines[j]);
+        for (int64_t j = 0; j < count; ++j) rows.write(anchors[j], 1, slopes + j * classes);
       }
     }
     rows.clear_until(end_);
@@ -254,6 +256,7 @@ class Block {
 
   const Problem& problem_;
   const int64_t image_, begin_, end_;
+  const AnchorLogits<S> logits_;
   int64_t num_counted_ = 0, num_positives_ = 0;
   uint32_t counted_[kAnchorsPerBlock], positives_[kAnchorsPerBlock];
   int32_t labels_[kAnchorsPerBlock];  // of the counted anchors
@@ -269,10 +272,14 @@ void solve(const MultiboxLossProblem& problem, const Pool& pool) {
   // Threads that fault in the same huge page both clear it, so each takes a long stretch.
   const int64_t grain = logits < kLogitsWorthThreads ? count : ceil_div(count, 4 * pool.threads);
   const Buffer<LossSums> parts(count);
-  parallel_ranges(pool, count, max<int64_t>(grain, 1), [&](int64_t i, int64_t end) {
-    for (; i < end; ++i) {
-      parts[i] = Block(problem, i / per_image, i % per_image * kAnchorsPerBlock).run();
-    }
+  with_compute_type(problem.cls_logits.dtype, [&](auto zero) {
+    using S = decltype(zero);
+    const ScaledSoftmax<S> softmax(problem.cls_logits_grad ? problem.num_classes : 0);
+    parallel_ranges(pool, count, max<int64_t>(grain, 1), [&](int64_t i, int64_t end) {
+      for (; i < end; ++i) {
+        parts[i] = Block<S>(problem, i / per_image, i % per_image * kAnchorsPerBlock).run(softmax);
+      }
+    });
   });
   LossSums& total = *problem.sums;
   for (int64_t i = 0; i < count && !total.has_bad_label; ++i) {

@@ -184,6 +184,18 @@ DETOPS_INLINE V shuffle(V a, V b) {
 #endif
 }
 
+// Lane i is lane `lanes[i]` of `vector`.
+template <class V>
+DETOPS_INLINE V pick_lanes(V vector, BitsOf<V> lanes) {
+#ifdef __clang__
+  V picked;
+  for (int i = 0; i < kLanes<ScalarOf<V>>; ++i) picked[i] = vector[lanes[i]];
+  return picked;
+#else
+  return __builtin_shuffle(vector, lanes);
+#endif
+}
+
 template <int kFirst, class V, size_t... kLane>
 DETOPS_INLINE V alternate_lanes(V a, V b, std::index_sequence<kLane...>) {
   return shuffle<(2 * kLane + kFirst)...>(a, b);
@@ -231,6 +243,17 @@ DETOPS_INLINE V fold_lanes(V vector, Combine combine) {
     vector = combine(even_lanes(vector, vector), odd_lanes(vector, vector));
   }
   return vector;
+}
+
+// Covers `size` items with calls of `visit(first, count)`, whose count is a constant up to 8. Long
+// chains of steps run faster abreast. Short groups go first, where later ones can hide their waits.
+template <class Visit>
+DETOPS_INLINE void for_each_abreast(int64_t size, Visit visit) {
+  if (size & 1) visit(0, std::integral_constant<int, 1>{});
+  if (size & 2) visit(size & 1, std::integral_constant<int, 2>{});
+  if (size & 4) visit(size & 3, std::integral_constant<int, 4>{});
+  for (int64_t first = size & 7; first < size; first += 8)
+    visit(first, std::integral_constant<int, 8>{});
 }
 
 // One box per lane, from `count` >= 1 consecutive boxes. Spare lanes hold zero boxes.

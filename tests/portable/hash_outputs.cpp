@@ -253,6 +253,7 @@ void multibox_loss() {
   const auto logits = numbers<S>(rows * c, -12, 4);
   const auto labels = integers(rows, 0, c), matched = integers(rows, pick({-1, -2}), 1);
   LossSums sums;
+  std::vector<S> softmax_terms(2 * rows);
   MultiboxLossProblem p{kImages,
                         n,
                         c,
@@ -262,6 +263,7 @@ void multibox_loss() {
                         view(labels, n, 1),
                         view(matched, n, 1),
                         &sums,
+                        softmax_terms.data(),
                         nullptr,
                         nullptr,
                         0.3,
