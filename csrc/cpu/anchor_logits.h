@@ -152,10 +152,9 @@ class SoftmaxTile {
 #pragma GCC unroll 8
       for (int k = 0; k < kCount; ++k) terms[k] = kExp(columns[c + k] - shift);
 #pragma GCC unroll 8
-      for (int k = 0; k < kCount; ++k) {
-        columns[c + k] = terms[k];
-        (prefetchers(c + k), ...);
-      }
+      for (int k = 0; k < kCount; ++k) columns[c + k] = terms[k];
+#pragma GCC unroll 1
+      for (int k = 0; k < kCount; ++k) (prefetchers(c + k), ...);
     });
     if (skipped >= 0) columns[skipped] = V{};
     return {sum(), shift};

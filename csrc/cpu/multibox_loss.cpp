@@ -190,7 +190,12 @@ class Block {
   DETOPS_INLINE bool sparse() const { return 8 * num_counted_ < end_ - begin_; }
 
   DETOPS_INLINE Prefetcher next_tile(int64_t i) const {
-    return sparse() ? Prefetcher{counted_, 0} : logits_.tile_prefetcher(counted_[i] + kAhead);
+    if (sparse()) return {counted_, 0};
+    for (const View* view : {&problem_.matched_gt, &problem_.cls_target}) {
+      const Prefetcher targets{view->data, element_bytes(view->dtype)};
+      for (int j = 0; j < kWidth; j += 8) targets(offset(*view, end_ + i + j));
+    }
+    return logits_.tile_prefetcher(counted_[i] + kAhead);
   }
 
   // The block's stretch starts with the terms of its counted anchors.
@@ -229,8 +234,14 @@ class Block {
     const DType dtype = problem_.cls_logits.dtype;
     GradientRows rows = gradient_rows(problem_.cls_logits_grad, dtype, classes);
     const Buffer<S> scratch(2 * kWidth * classes);
-    const S *shifts = softmax_terms(0), *sums = softmax_terms(1);
     const S weight = static_cast<S>(problem_.cls_weight);
+    const S *saved_shifts = softmax_terms(0), *sums = softmax_terms(1);
+    alignas(kVectorBytes) S shifts[kAnchorsPerBlock], scales[kAnchorsPerBlock];
+    for (int64_t i = 0, count = num_counted_; i < count; ++i) {
+      shifts[i] = saved_shifts[i];
+      scales[i] = weight / sums[i];
+    }
+    for (int64_t i = num_counted_; i % kWidth; ++i) shifts[i] = scales[i] = 0;
     if (sparse()) rows.clear_until(end_);
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       const int64_t count = tile_size(i, kWidth);
@@ -240,9 +251,8 @@ class Block {
       S* const slopes = in_place ? static_cast<S*>(rows.take(anchors[0], count)) : scratch.data();
       const Prefetcher output{rows.address(anchors[0] + kWidth),
                               sparse() ? 0 : kWidth * element_bytes(dtype)};
-      softmax.write(logits_.read_rows(anchors, count, scratch.data()),
-                    load_first(shifts + i, count, S{0}), weight / load_first(sums + i, count, S{1}),
-                    slopes, next_tile(i), output);
+      softmax.write(logits_.read_rows(anchors, count, scratch.data()), load(shifts + i),
+                    load(scales + i), slopes, next_tile(i), output);
       for (int64_t j = 0; j < count; ++j) slopes[j * classes + labels_[i + j]] -= weight;
       if (in_place) continue;
       if (adjacent) {

@@ -21,8 +21,8 @@ class ScaledSoftmax {
     }
   }
 
-  // Writes exp(logit - shift) * scale, where lane i of those two is for row i. `out` may be `logits`.
-  // Each prefetcher is called once for each class.
+  // Writes exp(logit - shift) * scale, where lane i of those two is for row i. `out` may be
+  // `logits`. Each prefetcher is called once for each class.
   template <class... Prefetchers>
   void write(const S* logits, V shifts, V scales, S* out, const Prefetchers... prefetchers) const {
     const BitsOf<S>* const rows = rows_.data();
@@ -38,8 +38,9 @@ class ScaledSoftmax {
       for (int k = 0; k < kCount; ++k) {
         const int64_t at = (first + k) * kWidth;
         store(out + at, terms[k] * pick_lanes(scales, load(rows + at)));
-        (prefetchers(first + k), ...);
       }
+#pragma GCC unroll 1  // or each address would want a register
+      for (int64_t c = first; c < first + kCount; ++c) (prefetchers(c), ...);
     });
   }
 
