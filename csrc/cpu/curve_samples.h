@@ -28,10 +28,12 @@ class CurveBlock {
       const int64_t label = pair / ranges, num_gt = problem.num_gt_of(pair % ranges, label);
       for (int64_t cap = 0; cap < caps; ++cap, ++i) {
         num_gt_[i] = num_gt;
-        first_scores_[i] = first_score(label, cap);
+        first_scores_[i] = num_gt ? first_score(label, cap) : 0;
         has_gt_[i / kWidth] |= num_gt > 0;
       }
     }
+    samples_[0] = {kNaN<double>, kNaN<double>};
+    for (int64_t i = 0; i < pitch_; ++i) starts_[i] = lasts_[i] = 0;
     for (int64_t first = 0; first < count_; first += kWidth) {
       if (has_gt_[first / kWidth]) find_needed(first);
     }
@@ -39,19 +41,16 @@ class CurveBlock {
 
   void write(int64_t threshold) {
     const int64_t caps = problem_.num_caps, ranges = problem_.num_ranges;
-    const int64_t first = threshold * all_curves() + first_pair_ * caps;
-    double *ap = problem_.ap + first, *ar = problem_.ar + first;
+    const int64_t offset = threshold * all_curves() + first_pair_ * caps;
+    double *ap = problem_.ap + offset, *ar = problem_.ar + offset;
     Hits hits(bits_, threshold);
-    size_ = 0;
-    for (int64_t pair = first_pair_, i = 0; i < count_; ++pair) {
+    size_ = 1;
+    for (int64_t i = 0, count = count_; i < count; ++i) ap[i] = ar[i] = kNaN<double>;
+    for (int64_t pair = first_pair_, first = 0; first < count_; ++pair, first += caps) {
+      if (!num_gt_[first]) continue;
       const int64_t* offsets = problem_.class_offsets + pair / ranges;
-      if (num_gt_[i]) hits.find(pair % ranges, offsets[0], offsets[1]);
-      for (int64_t cap = 0; cap < caps; ++cap, ++i) {
-        if (!num_gt_[i]) {
-          *add_samples(i, 1) = {kNaN<double>, kNaN<double>};
-          ap[i] = ar[i] = kNaN<double>;
-          continue;
-        }
+      hits.find(pair % ranges, offsets[0], offsets[1]);
+      for (int64_t cap = 0, i = first; cap < caps; ++cap, ++i) {
         const int64_t found = hits.keep_within(cap);
         add_curve(i, hits, found);
         ar[i] = metrics::recall_of(found, num_gt_[i]);
@@ -62,15 +61,24 @@ class CurveBlock {
       }
     }
     if (!problem_.num_points) return;
-    problem_.pr_curve ? sample<true>(threshold, ap) : sample<false>(threshold, ap);
+    alignas(kVectorBytes) double sums[kMaxCurves];
+    problem_.pr_curve ? write_samples(threshold, sums) : add_up_samples(sums);
+    for (int64_t i = 0; i < count_; ++i) {
+      if (num_gt_[i]) ap[i] = metrics::sampled_average(sums[i], problem_.num_points);
+    }
   }
 
  private:
   using V = Vec<double>;
+  using Indices = Vec<int64_t>;
   static constexpr int kWidth = kLanes<double>;
 
   struct Sample {
     double precision, score;
+  };
+
+  struct SampleLanes {
+    V precisions, scores;
   };
 
   DETOPS_INLINE int64_t all_curves() const {
@@ -103,9 +111,7 @@ class CurveBlock {
   }
 
   DETOPS_INLINE Sample* add_samples(int64_t i, int64_t count) {
-    if (size_ + count > samples_.capacity()) {
-      samples_.reserve(max<int64_t>(2 * (size_ + count), 2048), size_);
-    }
+    if (size_ + count > samples_.capacity()) samples_.reserve(2 * (size_ + count), size_);
     starts_[i] = size_;
     lasts_[i] = count - 1;
     size_ += count;
@@ -135,58 +141,77 @@ class CurveBlock {
     curve[found + 1] = {0, 0};
   }
 
-  template <bool kWritesCurves>
-  void sample(int64_t threshold, double* ap) const {
-    using Indices = Vec<int64_t>;
-    const int64_t count = count_, points = problem_.num_points, curves = all_curves();
+  DETOPS_INLINE Indices needed(int64_t point, int64_t first) const {
+    return load_widened(&needed_[point * pitch_ + first]);
+  }
+
+  // The `wanted` samples of a vector of curves from `first` on.
+  DETOPS_INLINE SampleLanes gather(int64_t first, Indices wanted) const {
     const Sample* samples = samples_.data();
-    alignas(kVectorBytes) double sums[kMaxCurves], tails[kMaxCurves];
-    for (int64_t i = 0; i < count; ++i) {
-      sums[i] = num_gt_[i] ? 0 : kNaN<double>;
-      tails[i] = samples[starts_[i] + lasts_[i]].precision;
+    int64_t picks[kWidth];
+    store(picks, load(starts_ + first) + min(wanted, load(lasts_ + first)));
+    const V low = load_pieces<double>([&](int k) { return &samples[picks[k]].precision; });
+    const V high =
+        load_pieces<double>([&](int k) { return &samples[picks[kWidth / 2 + k]].precision; });
+    return {even_lanes(low, high), odd_lanes(low, high)};
+  }
+
+  // Where objects are few, most points repeat the sample before.
+  void add_up_samples(double* sums) const {
+    for (int64_t i = 0; i < count_; i += kWidth) {
+      if (!has_gt_[i / kWidth]) continue;
+      const Indices lasts = load(lasts_ + i);
+      Indices previous = Indices{} - 1;
+      V sum = {}, precisions = {};
+      for (int64_t point = 0, points = problem_.num_points; point < points; ++point) {
+        const Indices wanted = min(needed(point, i), lasts);
+        if (lanes_where(wanted != previous)) precisions = gather(i, wanted).precisions;
+        previous = wanted;
+        sum += precisions;
+      }
+      store(sums + i, sum);
     }
+  }
+
+  // The same sums, a point at a time, in the order of the outputs.
+  void write_samples(int64_t threshold, double* sums) const {
+    const int64_t count = count_, points = problem_.num_points, curves = all_curves();
+    alignas(kVectorBytes) double tails[kMaxCurves];
+    for (int64_t i = 0; i < pitch_; ++i) {
+      sums[i] = 0;
+      tails[i] = samples_[starts_[i] + lasts_[i]].precision;
+    }
+    const auto sample = [&](int64_t point, int64_t i)
+                            __attribute__((always_inline)) -> SampleLanes {
+      if (!has_gt_[i / kWidth]) return {splat<V>(kNaN<double>), splat<V>(kNaN<double>)};
+      const Indices wanted = needed(point, i);
+      const SampleLanes lanes = lanes_where(wanted < load(lasts_ + i))
+                                    ? gather(i, wanted)
+                                    : SampleLanes{load(tails + i), load(tails + i)};
+      store(sums + i, load(sums + i) + lanes.precisions);
+      return lanes;
+    };
     for (int64_t point = 0; point < points; ++point) {
       const int64_t offset =
           (threshold * points + point) * curves + first_pair_ * problem_.num_caps;
-      const auto write = [precision = problem_.pr_curve, score = problem_.pr_scores, offset,
-                          curves](int64_t i, auto precisions,
-                                  auto scores) __attribute__((always_inline)) {
-        if constexpr (!kWritesCurves) return;
-        // The next points lie too far away for the processor to foresee.
-        Prefetcher{precision + offset + i, curves * int64_t{sizeof(double)}}(1);
-        Prefetcher{score + offset + i, curves * int64_t{sizeof(double)}}(1);
-        __builtin_memcpy(precision + offset + i, &precisions, sizeof(precisions));
-        __builtin_memcpy(score + offset + i, &scores, sizeof(scores));
-      };
-      const int32_t* needed = &needed_[point * pitch_];
+      double *const precisions = problem_.pr_curve + offset, *const scores =
+                                                                 problem_.pr_scores + offset;
       int64_t i = 0;
       for (; i + kWidth <= count; i += kWidth) {
-        if (!has_gt_[i / kWidth]) {
-          write(i, splat<V>(kNaN<double>), splat<V>(kNaN<double>));
-          continue;
-        }
-        const Indices wanted = load_widened(needed + i), lasts = load(lasts_ + i);
-        V precisions = load(tails + i), scores = precisions;
-        if (lanes_where(wanted < lasts)) {
-          int64_t picks[kWidth];
-          store(picks, load(starts_ + i) + min(wanted, lasts));
-          const V low = load_pieces<double>([&](int k) { return &samples[picks[k]].precision; });
-          const V high =
-              load_pieces<double>([&](int k) { return &samples[picks[kWidth / 2 + k]].precision; });
-          precisions = even_lanes(low, high);
-          scores = odd_lanes(low, high);
-        }
-        write(i, precisions, scores);
-        store(sums + i, load(sums + i) + precisions);
+        const SampleLanes lanes = sample(point, i);
+        // The next points lie too far away for the processor to foresee.
+        Prefetcher{precisions + i, curves * int64_t{sizeof(double)}}(1);
+        Prefetcher{scores + i, curves * int64_t{sizeof(double)}}(1);
+        store(precisions + i, lanes.precisions);
+        store(scores + i, lanes.scores);
       }
-      for (; i < count; ++i) {
-        const Sample sample =
-            samples[starts_[i] + (num_gt_[i] ? min<int64_t>(needed[i], lasts_[i]) : 0)];
-        sums[i] += sample.precision;
-        write(i, sample.precision, sample.score);
+      if (i == count) continue;
+      const SampleLanes lanes = sample(point, i);
+      for (int k = 0; i + k < count; ++k) {
+        precisions[i + k] = lanes.precisions[k];
+        scores[i + k] = lanes.scores[k];
       }
     }
-    for (int64_t i = 0; i < count; ++i) ap[i] = metrics::sampled_average(sums[i], points);
   }
 
   const DetectionAccumulateProblem& problem_;
@@ -198,8 +223,9 @@ class CurveBlock {
   bool has_gt_[kMaxCurves / kWidth] = {};  // of each vector of curves
   double first_scores_[kMaxCurves];
 
-  // At the threshold at hand: the samples of all curves, end to end.
-  Buffer<Sample> samples_;
+  // At the threshold at hand: the samples of all curves, end to end. Those without ground truth
+  // share the first.
+  Buffer<Sample> samples_{2048};
   Buffer<double> precisions_;  // the envelope of the latest curve, from 1
   int64_t size_ = 0;
   alignas(kVectorBytes) int64_t starts_[kMaxCurves],
@@ -216,11 +242,15 @@ inline void write_curves(const DetectionAccumulateProblem& problem, const Outcom
   // first write to a page is the dearest.
   const int64_t thresholds = problem.num_thresholds;
   const int64_t bands = min<int64_t>(thresholds, pool.threads * (blocks < 4 ? 2 : 1));
-  parallel_tasks(pool, blocks * bands, [&](int64_t task) {
-    const int64_t first = task / bands * step, band = task % bands;
-    CurveBlock block(problem, bits, scores, first, min(step, pairs - first));
-    for (int64_t t = thresholds * band / bands; t < thresholds * (band + 1) / bands; ++t) {
-      block.write(t);
+  // If the work is mostly filling, it is even, and a band is best left in one core's cache.
+  const int64_t run = problem.preds.count < pairs ? pairs : step;
+  parallel_tasks(pool, ceil_div(pairs, max<int64_t>(run, 1)) * bands, [&](int64_t task) {
+    const int64_t begin = task / bands * run, band = task % bands;
+    for (int64_t first = begin; first < begin + run; first += step) {
+      CurveBlock block(problem, bits, scores, first, min(step, pairs - first));
+      for (int64_t t = thresholds * band / bands; t < thresholds * (band + 1) / bands; ++t) {
+        block.write(t);
+      }
     }
   });
 }

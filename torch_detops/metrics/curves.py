@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,45 +13,14 @@ from torch.utils import _pytree as pytree
 
 from .._dtypes import compute_dtype
 from .best_f1 import BestF1, find_best_f1
-from .options import AREA_NAMES, COCO_AREAS, ClassNames, as_names
+from .options import ClassNames, Settings, as_names
+from .statistics import Statistic, statistics, summarise
 from .table import format_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Wide enough for a grid that was made in float32.
-_SAME_THRESHOLD = 1e-6
 _PR_FIELDS = ("pr_curve", "pr_scores")
-
-
-class Settings(NamedTuple):
-    """What the axes of a result stand for. An empty tuple is the option's None."""
-
-    iou_thresholds: tuple[float, ...]
-    area_ranges: tuple[tuple[float, float], ...]
-    max_dets: tuple[int, ...]
-    class_names: tuple[tuple[int, str], ...]
-
-    def threshold_index(self, iou_threshold: float) -> int | None:
-        distances = [abs(value - iou_threshold) for value in self.iou_thresholds]
-        nearest = min(distances, default=math.inf)
-        return distances.index(nearest) if nearest <= _SAME_THRESHOLD else None
-
-    def default_threshold_index(self) -> int:
-        return self.threshold_index(0.5) or 0
-
-    def largest_cap_index(self) -> int:
-        return self.max_dets.index(max(self.max_dets)) if self.max_dets else 0
-
-
-class Statistic(NamedTuple):
-    """A mean of `ap` or `ar` over the classes that have ground truth."""
-
-    key: str
-    value: float
-    iou_threshold: float | None  # None for the mean over all of them
-    area: str | None  # None for the first range
-    cap: int | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,36 +112,11 @@ class MetricCurves:
         They take the first area range and the largest cap unless the key names another. A value is
         NaN if it has no ground truth, or if its threshold or COCO range was not asked for.
         """
-        return {statistic.key: statistic.value for statistic in self.statistics()}
+        return summarise(self.ap, self.ar, self.settings)
 
     def statistics(self) -> list[Statistic]:
         """`summary`, with what each value stands for."""
-        settings = self.settings
-        # On the CPU, so that every device gives the same bits. Each is then [T][S][M].
-        ap, ar = (values.cpu().nanmean(1).tolist() for values in (self.ap, self.ar))
-        last = settings.largest_cap_index()
-        caps = settings.max_dets or (None,)
-        sizes = dict(zip(AREA_NAMES[1:], COCO_AREAS[1:], strict=True))
-
-        def mean(
-            key: str, table: Any, iou: float | None = None, area: str | None = None, m: int = last
-        ) -> Statistic:
-            t = None if iou is None else settings.threshold_index(iou)
-            rows = table if iou is None else [] if t is None else [table[t]]
-            if not rows or (area and sizes[area] not in settings.area_ranges):
-                return Statistic(key, math.nan, iou, area, caps[m])
-            s = settings.area_ranges.index(sizes[area]) if area else 0
-            value = math.fsum(row[s][m] for row in rows) / len(rows)
-            return Statistic(key, value, iou, area, caps[m])
-
-        return [
-            mean("map", ap),
-            mean("map_50", ap, 0.5),
-            mean("map_75", ap, 0.75),
-            *(mean(f"map_{area}", ap, area=area) for area in sizes),
-            *(mean("mar" if cap is None else f"mar_{cap}", ar, m=m) for m, cap in enumerate(caps)),
-            *(mean(f"mar_{area}", ar, area=area) for area in sizes),
-        ]
+        return statistics(self.ap, self.ar, self.settings)
 
     def best_f1(self, iou_threshold: float = 0.5, per_class: bool = False) -> BestF1:
         """The score threshold of highest F1, with its precision, recall and F1.

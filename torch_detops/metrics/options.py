@@ -1,8 +1,9 @@
 """COCO's grids, and the metric's options as the plain tuples that ops and results hold."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 Grid = float | Iterable[float]
 Ranges = Iterable[Sequence[float]]
@@ -15,16 +16,40 @@ COCO_RECALL = tuple(k * 0.01 for k in range(101))
 COCO_AREAS = ((0.0, 1e10), (0.0, 32.0**2), (32.0**2, 96.0**2), (96.0**2, 1e10))
 COCO_CAPS = (1, 10, 100)
 AREA_NAMES = ("all", "small", "medium", "large")
+# Wide enough for a grid that was made in float32.
+_SAME_THRESHOLD = 1e-6
+
+
+class Settings(NamedTuple):
+    """What the axes of a result stand for. An empty tuple is the option's None."""
+
+    iou_thresholds: tuple[float, ...]
+    area_ranges: tuple[tuple[float, float], ...]
+    max_dets: tuple[int, ...]
+    class_names: tuple[tuple[int, str], ...]
+
+    def threshold_index(self, iou_threshold: float) -> int | None:
+        distances = [abs(value - iou_threshold) for value in self.iou_thresholds]
+        nearest = min(distances, default=math.inf)
+        return distances.index(nearest) if nearest <= _SAME_THRESHOLD else None
+
+    def default_threshold_index(self) -> int:
+        return self.threshold_index(0.5) or 0
+
+    def largest_cap_index(self) -> int:
+        return self.max_dets.index(max(self.max_dets)) if self.max_dets else 0
 
 
 def _listed(values: Any) -> Any:
+    if isinstance(values, tuple):
+        return values
     values = values.tolist() if hasattr(values, "tolist") else values
     return [values] if isinstance(values, int | float | Real) else values
 
 
 def as_grid(op: str, name: str, values: Grid | None) -> tuple[float, ...]:
     try:
-        return () if values is None else tuple([float(value) for value in _listed(values)])
+        return () if values is None else tuple(map(float, _listed(values)))
     except (TypeError, ValueError):
         raise ValueError(f"{op}: {name} must be a sequence of numbers, got {values!r}") from None
 
@@ -44,9 +69,9 @@ def as_caps(op: str, caps: Caps | None) -> tuple[int, ...]:
 
 
 def as_names(names: ClassNames | None) -> tuple[tuple[int, str], ...]:
-    pairs = (
-        names.items() if isinstance(names, Mapping) else enumerate(() if names is None else names)
-    )
+    if names is None:
+        return ()
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
     return tuple([(int(label), str(name)) for label, name in pairs])
 
 
