@@ -58,7 +58,7 @@ set(CUDA_SOURCES
     csrc/cuda/runtime.cu
     csrc/cuda/suppress.cu)
 
-add_library(detops_cpu OBJECT csrc/cpu/dispatch.cpp csrc/cpu/runtime.cpp)
+add_library(detops_cpu OBJECT csrc/cpu/dispatch.cpp csrc/cpu/runtime.cpp csrc/cpu/spare_blocks.cpp)
 set(CPU_LIBRARIES detops_cpu)
 
 function(add_cpu_kernels isa)

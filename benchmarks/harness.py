@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch_detops as detops
 from tests.memory import status_bytes
 
 ROUNDS = 9
@@ -74,6 +75,7 @@ class Result:
 def peak_memory(call: Callable[[], Any]) -> int:
     """How far one call raises the resident set, its outputs included. Needs Linux and glibc."""
     gc.collect()
+    detops.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status_bytes("VmRSS")

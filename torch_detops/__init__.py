@@ -5,6 +5,7 @@ from .detection import Detections, detection_output
 from .evaluation import CocoData, DetectionEvaluator, load_coco
 from .isa import available_cpu_isas, get_cpu_isa, set_cpu_isa
 from .loss import multibox_loss
+from .memory import empty_cache
 from .metrics import (
     BestF1,
     Matches,
@@ -33,6 +34,7 @@ __all__ = [
     "detection_match",
     "detection_metric_curves",
     "detection_output",
+    "empty_cache",
     "encode_boxes",
     "get_cpu_isa",
     "load_coco",

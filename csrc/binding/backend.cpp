@@ -1,8 +1,11 @@
 #include "binding/backend.h"
 
+#include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <thread>
+
+#include "cpu/spare_blocks.h"
 
 namespace detops::binding {
 namespace {
@@ -31,6 +34,33 @@ void launch(int workers, void (*work)(void*), void* context) {
 #endif
 }
 
+struct ContiguousLayout {
+  ContiguousLayout(std::initializer_list<int64_t> sizes, DType dtype)
+      : rank(sizes.size()),
+        torch_dtype(kDTypes[static_cast<int>(dtype)].torch_code),
+        bytes(element_bytes(dtype)) {
+    for (int64_t i = rank - 1, stride = 1; i >= 0; --i) {
+      strides[i] = stride;
+      stride *= max<int64_t>(sizes.begin()[i], 1);
+      bytes *= sizes.begin()[i];
+    }
+  }
+
+  int64_t rank, strides[8];
+  int32_t torch_dtype;
+  size_t bytes;
+};
+
+bool is_cpu(Device device) { return device.type == aoti_torch_device_type_cpu(); }
+
+// The stable ABI's torch_from_blob. It is looked up by name, as torch 2.10 lacks it.
+using FromBlob = AOTITorchError(void* data, int64_t rank, const int64_t* sizes,
+                                const int64_t* strides, int64_t offset, int32_t dtype,
+                                int32_t device_type, int32_t device_index, AtenTensorHandle* result,
+                                int32_t layout, const uint8_t* metadata, int64_t metadata_size,
+                                void (*deleter)(void* data, void* context), void* context);
+const auto from_blob = reinterpret_cast<FromBlob*>(dlsym(RTLD_DEFAULT, "torch_from_blob"));
+
 }  // namespace
 
 const DTypeInfo* find_dtype(int32_t torch_code) {
@@ -42,21 +72,29 @@ const DTypeInfo* find_dtype(int32_t torch_code) {
 
 // This call is several times cheaper than stable::new_empty, which goes through the dispatcher.
 Tensor empty(std::initializer_list<int64_t> sizes, DType dtype, Device device) {
-  const DTypeInfo& info = kDTypes[static_cast<int>(dtype)];
-  const int rank = static_cast<int>(sizes.size());
-  int64_t strides[8], stride = 1;
-  for (int i = rank - 1; i >= 0; --i) {
-    strides[i] = stride;
-    stride *= max<int64_t>(sizes.begin()[i], 1);
+  const ContiguousLayout layout(sizes, dtype);
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(layout.rank, sizes.begin(), layout.strides,
+                                                  layout.torch_dtype, device.type, device.index,
+                                                  &handle));
+  Tensor tensor(handle);
+  if (layout.bytes >= 1 << 21 && is_cpu(device))
+    cpu::prefer_huge_pages(tensor.mutable_data_ptr(), layout.bytes);
+  return tensor;
+}
+
+Tensor empty_recycled(std::initializer_list<int64_t> sizes, DType dtype, Device device) {
+  const ContiguousLayout layout(sizes, dtype);
+  if (layout.bytes < cpu::kSmallestSpareBlock || layout.bytes > cpu::kLargestSpareBlock ||
+      !from_blob || !is_cpu(device)) {
+    return empty(sizes, dtype, device);
   }
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(rank, sizes.begin(), strides, info.torch_code,
-                                                  device.type, device.index, &handle));
-  Tensor tensor(handle);
-  if (stride * element_bytes(dtype) >= 1 << 21 && device.type == aoti_torch_device_type_cpu()) {
-    cpu::prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * element_bytes(dtype));
-  }
-  return tensor;
+  TORCH_ERROR_CODE_CHECK(from_blob(
+      cpu::take_block(layout.bytes), layout.rank, sizes.begin(), layout.strides, 0,
+      layout.torch_dtype, device.type, device.index, &handle, aoti_torch_layout_strided(), nullptr,
+      0, [](void* memory, void*) { cpu::return_block(memory); }, nullptr));
+  return Tensor(handle);
 }
 
 cpu::Pool thread_pool() { return {static_cast<int>(torch::stable::get_num_threads()), launch}; }

@@ -32,6 +32,10 @@ const DTypeInfo* find_dtype(int32_t torch_code);
 // A fresh contiguous tensor, uninitialised.
 Tensor empty(std::initializer_list<int64_t> sizes, DType dtype, Device device);
 
+// The same for an output that dwarfs the op's work. A large one on the CPU gets the memory of an
+// earlier one that was freed, and its storage cannot grow.
+Tensor empty_recycled(std::initializer_list<int64_t> sizes, DType dtype, Device device);
+
 template <class T>
 T* data(const Tensor& tensor) {
   return static_cast<T*>(tensor.mutable_data_ptr());

@@ -178,8 +178,8 @@ class AccumulateStep {
     problem.num_gt = checks_.tensor("num_gt", num_gt, Kind::kInteger, {"S", "C"}).view;
     auto outputs = std::tuple{output(problem.ap, {t, c, s, m}),
                               output(problem.ar, {t, c, s, m}),
-                              output(problem.pr_curve, {t, r, c, s, m}),
-                              output(problem.pr_scores, {t, r, c, s, m}),
+                              output(problem.pr_curve, {t, r, c, s, m}, empty_recycled),
+                              output(problem.pr_scores, {t, r, c, s, m}, empty_recycled),
                               output(problem.counts, {t, c, k, 3}),
                               output(problem.precision, {t, c, k}),
                               output(problem.recall, {t, c, k}),
@@ -200,9 +200,10 @@ class AccumulateStep {
 
  private:
   template <class T>
-  Tensor output(T*& values, std::initializer_list<int64_t> sizes) const {
+  Tensor output(T*& values, std::initializer_list<int64_t> sizes,
+                decltype(&empty) make = empty) const {
     const DType dtype = std::is_same_v<T, double> ? DType::kFloat64 : DType::kInt64;
-    Tensor tensor = empty(sizes, dtype, checks_.device());
+    Tensor tensor = make(sizes, dtype, checks_.device());
     values = data<T>(tensor);
     return tensor;
   }

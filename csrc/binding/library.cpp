@@ -1,5 +1,6 @@
 // The C functions that Python calls outside the dispatcher.
 #include "cpu/dispatch.h"
+#include "cpu/spare_blocks.h"
 
 #define DETOPS_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -10,3 +11,5 @@ DETOPS_EXPORT int detops_widest_isa() { return static_cast<int>(detops::cpu::wid
 DETOPS_EXPORT int detops_active_isa() { return static_cast<int>(detops::cpu::active_isa()); }
 
 DETOPS_EXPORT void detops_set_isa(int isa) { detops::cpu::set_active_isa(static_cast<Isa>(isa)); }
+
+DETOPS_EXPORT void detops_free_spare_blocks() { detops::cpu::free_spare_blocks(); }

@@ -91,13 +91,11 @@ std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_l
   };
   problem.loc_weight = weight("loc_grad", loc_grad);
   problem.cls_weight = weight("cls_grad", cls_grad);
-  const auto gradient = [&](const View& like, int64_t columns) {
-    return empty({problem.num_images, problem.num_anchors, columns}, like.dtype,
-                 loss.checks.device());
-  };
-  // The large one goes first, or the small one would split the block that the last step freed.
-  Tensor cls_logits_grad = gradient(problem.cls_logits, problem.num_classes);
-  Tensor loc_preds_grad = gradient(problem.loc_preds, 4);
+  const int64_t b = problem.num_images, a = problem.num_anchors;
+  const Device device = loss.checks.device();
+  Tensor cls_logits_grad =
+      empty_recycled({b, a, problem.num_classes}, problem.cls_logits.dtype, device);
+  Tensor loc_preds_grad = empty_recycled({b, a, 4}, problem.loc_preds.dtype, device);
   problem.loc_preds_grad = loc_preds_grad.mutable_data_ptr();
   problem.cls_logits_grad = cls_logits_grad.mutable_data_ptr();
   loss.run();

@@ -83,7 +83,7 @@ void let_malloc_reuse_large_blocks() {
 #ifdef __GLIBC__
   static std::atomic<bool> done{false};
   if (done.exchange(true, std::memory_order_relaxed)) return;
-  void* volatile block = std::malloc((32 << 20) - (128 << 10));
+  void* volatile block = std::malloc(kLargestHeapBlock);
   std::free(block);
 #endif
 }
@@ -116,14 +116,17 @@ void release(void* memory) {
   if (!cache.put(header.size_class, memory)) std::free(header.block);
 }
 
-void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
+bool advise_huge_pages(void* memory, size_t bytes, int advice) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(memory);
   const uintptr_t begin = (start + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = (start + bytes) & ~(kHugePage - 1);
-  if (begin >= end) return;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-  let_malloc_reuse_large_blocks();
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+  return begin < end;
+}
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (advise_huge_pages(memory, bytes, MADV_HUGEPAGE)) let_malloc_reuse_large_blocks();
 #endif
 }
 

@@ -52,6 +52,12 @@ void release(void* memory);
 // Makes the first write to fresh memory far cheaper. Does nothing to small or touched ranges.
 void prefer_huge_pages(void* memory, size_t bytes);
 
+// madvise on the huge pages that lie wholly in a range. Returns whether there are any.
+bool advise_huge_pages(void* memory, size_t bytes, int advice);
+
+// glibc maps any larger block anew, and unmaps it when it is freed.
+constexpr size_t kLargestHeapBlock = (32 << 20) - (128 << 10);
+
 // An owned array of plain values, from `allocate`.
 template <class T>
 class Buffer {
