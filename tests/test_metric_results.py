@@ -46,6 +46,15 @@ def test_summary_finds_thresholds_ranges_and_caps_by_value():
     assert [key for key in partial if key not in KEYS] == ["mar"]
 
 
+def test_summary_leaves_out_whatever_is_nan():
+    curves = evaluate(dataset())
+    before = curves.summary()
+    curves.ap[0, 0] = NAN
+    after = curves.summary()
+    assert after["map_50"] == pytest.approx(curves.ap[0, 1:, 0, 2].nanmean().item(), abs=1e-15)
+    assert after["map_50"] != before["map_50"] and after["mar_100"] == before["mar_100"]
+
+
 def test_options_may_be_tensors_and_float32_grids_keep_their_names():
     grid, areas = torch.linspace(0.5, 0.95, 10), torch.tensor(detops.metrics.COCO_AREAS)
     curves = evaluate(dataset(), iou_thresholds=grid, area_ranges=areas, max_dets=torch.tensor(5))

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +13,36 @@ from torch.utils import _pytree as pytree
 
 from .._dtypes import compute_dtype
 from .best_f1 import BestF1, find_best_f1
-from .options import ClassNames, Settings, as_names
+from .options import ClassNames, as_names
 from .statistics import Statistic, statistics, summarise
 from .table import format_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# Wide enough for a grid that was made in float32.
+_SAME_THRESHOLD = 1e-6
 _PR_FIELDS = ("pr_curve", "pr_scores")
+
+
+class Settings(NamedTuple):
+    """What the axes of a result stand for. An empty tuple is the option's None."""
+
+    iou_thresholds: tuple[float, ...]
+    area_ranges: tuple[tuple[float, float], ...]
+    max_dets: tuple[int, ...]
+    class_names: tuple[tuple[int, str], ...]
+
+    def threshold_index(self, iou_threshold: float) -> int | None:
+        distances = [abs(value - iou_threshold) for value in self.iou_thresholds]
+        nearest = min(distances, default=math.inf)
+        return distances.index(nearest) if nearest <= _SAME_THRESHOLD else None
+
+    def default_threshold_index(self) -> int:
+        return self.threshold_index(0.5) or 0
+
+    def largest_cap_index(self) -> int:
+        return self.max_dets.index(max(self.max_dets)) if self.max_dets else 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

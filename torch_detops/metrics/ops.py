@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._extension import ops, register, with_value_errors
-from .curves import MetricCurves
+from .curves import MetricCurves, Settings
 from .deferral import completed_on_demand, worth_deferring
 from .options import (
     COCO_AREAS,
@@ -18,7 +18,6 @@ from .options import (
     ClassNames,
     Grid,
     Ranges,
-    Settings,
     as_caps,
     as_grid,
     as_names,

@@ -1,9 +1,8 @@
 """COCO's grids, and the metric's options as the plain tuples that ops and results hold."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 Grid = float | Iterable[float]
 Ranges = Iterable[Sequence[float]]
@@ -16,28 +15,6 @@ COCO_RECALL = tuple(k * 0.01 for k in range(101))
 COCO_AREAS = ((0.0, 1e10), (0.0, 32.0**2), (32.0**2, 96.0**2), (96.0**2, 1e10))
 COCO_CAPS = (1, 10, 100)
 AREA_NAMES = ("all", "small", "medium", "large")
-# Wide enough for a grid that was made in float32.
-_SAME_THRESHOLD = 1e-6
-
-
-class Settings(NamedTuple):
-    """What the axes of a result stand for. An empty tuple is the option's None."""
-
-    iou_thresholds: tuple[float, ...]
-    area_ranges: tuple[tuple[float, float], ...]
-    max_dets: tuple[int, ...]
-    class_names: tuple[tuple[int, str], ...]
-
-    def threshold_index(self, iou_threshold: float) -> int | None:
-        distances = [abs(value - iou_threshold) for value in self.iou_thresholds]
-        nearest = min(distances, default=math.inf)
-        return distances.index(nearest) if nearest <= _SAME_THRESHOLD else None
-
-    def default_threshold_index(self) -> int:
-        return self.threshold_index(0.5) or 0
-
-    def largest_cap_index(self) -> int:
-        return self.max_dets.index(max(self.max_dets)) if self.max_dets else 0
 
 
 def _listed(values: Any) -> Any:

@@ -1,13 +1,15 @@
 """COCO's summary statistics: which entries of `ap` and `ar` each one averages."""
 
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .options import AREA_NAMES, COCO_AREAS, Settings
+from .options import AREA_NAMES, COCO_AREAS
+
+if TYPE_CHECKING:
+    from .curves import Settings
 
 
 class Statistic(NamedTuple):
@@ -20,31 +22,36 @@ class Statistic(NamedTuple):
     cap: int | None
 
 
-def summarise(ap: Tensor, ar: Tensor, settings: Settings) -> dict[str, float]:
-    # On the CPU, so that every device gives the same bits.
-    ap, ar = ap.cpu(), ar.cpu()
-    sums = torch.cat([ap.nansum(1), ar.nansum(1)]).flatten().tolist()
-    first = ap[0]  # a class without ground truth is NaN at every threshold, in both
-    classes = (first == first).sum(0).flatten().tolist()
-    summary = {}
-    for statistic, entries in _plan(ap.shape, *settings[:3]):
-        terms = sums[entries]
-        count = len(terms) * classes[entries.start % len(classes)]
-        summary[statistic.key] = math.fsum(terms) / count if count else math.nan
-    return summary
+# Each statistic without its value, and its entries in the flat means [2, T, S, M].
+_Plan = list[tuple[Statistic, slice]]
+_latest_plan: dict[object, _Plan] = {}
 
 
-def statistics(ap: Tensor, ar: Tensor, settings: Settings) -> list[Statistic]:
+def summarise(ap: Tensor, ar: Tensor, settings: "Settings") -> dict[str, float]:
+    # On the CPU, so that every device gives the same bits. This is nanmean, in half its time.
+    both = torch.cat([ap, ar]).cpu()
+    means = (both.nansum(1) / both.clamp(1, 1).nansum(1)).flatten().tolist()
+    return {
+        statistic.key: math.fsum(terms) / len(terms) if (terms := means[entries]) else math.nan
+        for statistic, entries in _plan(ap.shape, settings)
+    }
+
+
+def statistics(ap: Tensor, ar: Tensor, settings: "Settings") -> list[Statistic]:
     values = summarise(ap, ar, settings)
-    return [s._replace(value=values[s.key]) for s, _ in _plan(ap.shape, *settings[:3])]
+    return [s._replace(value=values[s.key]) for s, _ in _plan(ap.shape, settings)]
 
 
-@functools.lru_cache(maxsize=16)
-def _plan(
-    shape: torch.Size, ious: Any, ranges: Any, max_dets: Any
-) -> list[tuple[Statistic, slice]]:
-    """Each statistic without its value, and its entries in the flat sums [2, T, S, M]."""
-    settings = Settings(ious, ranges, max_dets, ())
+def _plan(shape: torch.Size, settings: "Settings") -> _Plan:
+    # torch.compile would warn about functools.lru_cache.
+    key = shape, settings[:3]
+    if (plan := _latest_plan.get(key)) is None:
+        _latest_plan.clear()
+        plan = _latest_plan[key] = _make_plan(shape, settings)
+    return plan
+
+
+def _make_plan(shape: torch.Size, settings: "Settings") -> _Plan:
     num_thresholds, _, num_ranges, num_caps = shape
     step, last = num_ranges * num_caps, settings.largest_cap_index()
     caps = settings.max_dets or (None,)
