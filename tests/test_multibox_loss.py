@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.ssd import SSD
 
@@ -238,10 +239,42 @@ def test_one_loss_alone_has_its_gradients(which, compiled):
     torch.testing.assert_close(*grads)
 
 
+@pytest.mark.parametrize(
+    "pack",
+    [torch.Tensor.bfloat16, lambda x: x.bfloat16().to(x.dtype), lambda x: x.mT.contiguous().mT],
+    ids=["narrowed", "rounded", "transposed"],
+)
+def test_saved_tensor_hooks_give_the_gradients_of_what_they_return(pack):
+    offsets, logits = predictions(2, 500, 21, "cpu")
+    labels = torch.zeros(2, 500, dtype=torch.int64)
+    targets = detops.Targets(labels, torch.zeros(2, 500, 4), labels - 1, torch.ones(2).long())
+    logits = logits + 12 * (torch.arange(21) == 0)
+    hooks = lambda x: pack(x) if x.dim() == 3 else x, lambda x: x
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        loss = detops.multibox_loss(offsets, logits, targets)[1]
+    packed = pack(logits.detach()).requires_grad_()
+    (expected,) = torch.autograd.grad(detops.multibox_loss(offsets, packed, targets)[1], packed)
+    assert torch.equal(torch.autograd.grad(loss, logits)[0], expected.float())
+
+
+def test_checkpointing():
+    def checkpointed(*inputs):
+        return checkpoint(detops.multibox_loss, *inputs, use_reentrant=False)
+
+    results = (with_gradients(loss, *small_case()) for loss in (checkpointed, detops.multibox_loss))
+    backends.assert_same_tensors(*results)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_names_no_private_op():
+    offsets, logits, targets = small_case()
+    traced = torch.jit.trace(lambda *x: detops.multibox_loss(*x, targets), (offsets, logits))
+    assert "torch_detops::" not in str(traced.graph)
+    torch.testing.assert_close(traced(offsets, logits), tuple(definition(offsets, logits, targets)))
+
+
 def test_opcheck():
     offsets, logits, targets = small_case()
-    # The op's third output is defined only for the anchors that count.
-    targets.matched_gt.clamp_(min=-1), targets.cls_target.clamp_(min=0)
     torch.library.opcheck(
         torch.ops.torch_detops._multibox_loss_forward, (offsets, logits, *targets)
     )

@@ -47,10 +47,9 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
         if not tensor.is_floating_point():
             raise ValueError(f"multibox_loss: {name} must be floating, got {tensor.dtype}")
 
-    # The kernel would tie an export to the CPU.
-    fused = cls_logits.is_cpu and not (
-        loc_target.requires_grad or is_transformed() or torch.compiler.is_exporting()
-    )
+    # The kernel would tie a stored program to the CPU, and to a private op.
+    stored = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    fused = cls_logits.is_cpu and not (loc_target.requires_grad or is_transformed() or stored)
     inputs = loc_preds, cls_logits, *targets
     return _fused_loss(inputs, ())[:2] if fused else _composed_loss(*inputs)
 
@@ -98,19 +97,23 @@ def _fake_backward(loc_preds: Tensor, cls_logits: Tensor, *others: Tensor) -> tu
 
 
 def _save(ctx: Any, inputs: Tensors, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, outputs[2])
+    # A hook that rounds the logits would leave them at odds with their softmax's terms.
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    ctx.save_for_backward(*inputs, None if hooked else outputs[2])
     ctx.mark_non_differentiable(outputs[2])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor]:
     loc_preds, cls_logits, *targets, softmax_terms = ctx.saved_tensors
-    loc_grad, cls_grad = (softmax_terms.new_zeros(()) if g is None else g for g in grads[:2])
+    loc_grad, cls_grad = (torch.zeros((), device="cpu") if g is None else g for g in grads[:2])
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn
         pull_back = torch.func.vjp(
             lambda *preds: _composed_loss(*preds, *targets), loc_preds, cls_logits
         )[1]
         return pull_back((loc_grad, cls_grad))
+    if softmax_terms is None:
+        softmax_terms = _fused_loss((loc_preds, cls_logits, *targets), ())[2]
     return _fused_backward(loc_preds, cls_logits, *targets, softmax_terms, loc_grad, cls_grad)
 
 

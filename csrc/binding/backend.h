@@ -33,7 +33,7 @@ const DTypeInfo* find_dtype(int32_t torch_code);
 Tensor empty(std::initializer_list<int64_t> sizes, DType dtype, Device device);
 
 // The same for an output that dwarfs the op's work. A large one on the CPU gets the memory of an
-// earlier one that was freed, and its storage cannot grow.
+// earlier one that was freed, and its storage cannot be resized.
 Tensor empty_recycled(std::initializer_list<int64_t> sizes, DType dtype, Device device);
 
 template <class T>

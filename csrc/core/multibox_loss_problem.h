@@ -19,7 +19,7 @@ struct MultiboxLossProblem {
 
   LossSums* sums;
   // [B, 2, A], in the logits' compute type: the shift and the sum of each counted anchor's
-  // softmax, in the back end's own order. The loss writes them, and no more, for its gradients.
+  // softmax, in the back end's own order. The loss writes them for its gradients.
   void* softmax_terms;
 
   // If set, these get the derivatives of loc_weight * sums->loc + cls_weight * sums->cls. They are

@@ -204,6 +204,12 @@ class Block {
            begin_;
   }
 
+  void save_softmax_terms(int which, const S* values) const {
+    S* const terms = softmax_terms(which);
+    __builtin_memcpy(terms, values, num_counted_ * sizeof(S));
+    __builtin_memset(terms + num_counted_, 0, (end_ - begin_ - num_counted_) * sizeof(S));
+  }
+
   double cls_loss() const {
     SoftmaxTile<S, quick_exp> tile(logits_);
     alignas(kVectorBytes) S own[kAnchorsPerBlock], sums[kAnchorsPerBlock], shifts[kAnchorsPerBlock];
@@ -218,8 +224,8 @@ class Block {
     for (int64_t i = 0; i < num_counted_; i += kWidth) {
       store(own + i, hardness_from_sum(load(sums + i), load(shifts + i), load(own + i)));
     }
-    __builtin_memcpy(softmax_terms(0), shifts, num_counted_ * sizeof(S));
-    __builtin_memcpy(softmax_terms(1), sums, num_counted_ * sizeof(S));
+    save_softmax_terms(0, shifts);
+    save_softmax_terms(1, sums);
     constexpr int kTotals = 16;
     for (int64_t i = num_counted_; i % kTotals; ++i) own[i] = 0;
     double totals[kTotals] = {};
