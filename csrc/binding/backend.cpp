@@ -24,13 +24,13 @@ const DTypeInfo kDTypes[] = {
     {DType::kFloat64, aoti_torch_dtype_float64(), "float64"},
 };
 
-void launch(int workers, void (*work)(void*), void* context) {
+void launch(int workers, void (*work)(void*, int), void* context) {
 #ifdef __SANITIZE_THREAD__  // it cannot see OpenMP's barriers
   std::vector<std::thread> threads;
-  for (int i = 0; i < workers; ++i) threads.emplace_back(work, context);
+  for (int i = 0; i < workers; ++i) threads.emplace_back(work, context, i);
   for (std::thread& thread : threads) thread.join();
 #else
-  torch::stable::parallel_for(0, workers, 1, [=](int64_t, int64_t) { work(context); });
+  torch::stable::parallel_for(0, workers, 1, [=](int64_t i, int64_t) { work(context, i); });
 #endif
 }
 

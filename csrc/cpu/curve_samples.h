@@ -244,8 +244,9 @@ inline void write_curves(const DetectionAccumulateProblem& problem, const Outcom
   const int64_t bands = min<int64_t>(thresholds, pool.threads * (blocks < 4 ? 2 : 1));
   // If the work is mostly filling, it is even, and a band is best left in one core's cache.
   const int64_t run = problem.preds.count < pairs ? pairs : step;
-  parallel_tasks(pool, ceil_div(pairs, max<int64_t>(run, 1)) * bands, [&](int64_t task) {
-    const int64_t begin = task / bands * run, band = task % bands;
+  const int64_t runs = ceil_div(pairs, max<int64_t>(run, 1));
+  parallel_tasks(pool, runs * bands, [&](int64_t task) {
+    const int64_t begin = task % runs * run, band = task / runs;
     for (int64_t first = begin; first < begin + run; first += step) {
       CurveBlock block(problem, bits, scores, first, min(step, pairs - first));
       for (int64_t t = thresholds * band / bands; t < thresholds * (band + 1) / bands; ++t) {

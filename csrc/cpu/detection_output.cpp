@@ -151,20 +151,19 @@ class ImageDetector {
   Survivors<S, Key> survivors_;
 };
 
-// One image more than the threads can share evenly. While one thread starts on the other images,
-// the rest take most of its first pass, which leaves that thread time to finish it.
+// One image more than the threads can share evenly. Before their own images, the helper threads
+// take most of its first pass. That leaves the calling one time for the rest, after its own.
 template <class Detector>
 void solve_with_odd_image(const DetectionProblem& problem, const Pool& pool) {
-  const int64_t helpers = pool.threads - 1, others = problem.num_images - 1;
+  const int64_t helpers = pool.threads - 1, each = problem.num_images / pool.threads;
   const int64_t anchors = problem.num_anchors;
   const int64_t share = round_up(ceil_div(3 * anchors, 3 * helpers + 1), kLanes<float>);
-  Detector odd(problem, others, Pool{});
-  int64_t parts_left = helpers + 1;
-  parallel_tasks(pool, helpers + others + 1, [&](int64_t task) {
-    if (task >= helpers && task < helpers + others) {
-      return Detector(problem, task - helpers, Pool{}).run();
-    }
-    const int64_t begin = min(task, helpers) * share;
+  Detector odd(problem, problem.num_images - 1, Pool{});
+  int64_t parts_left = pool.threads;
+  parallel_tasks(pool, pool.threads * (each + 1), [&](int64_t task) {
+    const int64_t thread = task / (each + 1), step = (task + (thread == 0)) % (each + 1);
+    if (step) return Detector(problem, thread * each + step - 1, Pool{}).run();
+    const int64_t begin = (helpers - thread) * share;
     if (begin < anchors) odd.summarise(begin, min(begin + share, anchors));
     if (!__atomic_sub_fetch(&parts_left, 1, __ATOMIC_ACQ_REL)) odd.finish();
   });

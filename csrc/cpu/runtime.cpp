@@ -13,27 +13,57 @@ namespace {
 constexpr uintptr_t kCacheLine = 64;
 constexpr uintptr_t kHugePage = 2 << 20;
 
-struct TaskQueue {
-  int64_t count;
-  void (*task)(const void*, int64_t);
-  const void* context;
-  std::atomic<int64_t> next{0};
-  std::atomic<bool> failed{false};
-  std::exception_ptr error{};
-};
-
-// torch's pool loses the type and text of an exception, so none may reach it.
-void drain(void* shared) {
-  auto& queue = *static_cast<TaskQueue*>(shared);
-  // A stronger order would hide races between tasks from ThreadSanitizer.
-  const auto take = [&] { return queue.next.fetch_add(1, std::memory_order_relaxed); };
-  try {
-    for (int64_t i; (i = take()) < queue.count;) queue.task(queue.context, i);
-  } catch (...) {
-    queue.next = queue.count;
-    if (!queue.failed.exchange(true)) queue.error = std::current_exception();
+// Each worker starts on a stretch of its own, the same in every call, and then helps with the
+// others. What one step of a kernel leaves in a core's cache is thus mostly what the next needs
+// there.
+class TaskQueue {
+ public:
+  TaskQueue(int64_t count, int workers, void (*task)(const void*, int64_t), const void* context)
+      : task_(task), context_(context), num_stretches_(min(workers, kMaxStretches)) {
+    for (int i = 0; i < num_stretches_; ++i) {
+      stretches_[i].next.store(count * i / num_stretches_, std::memory_order_relaxed);
+      stretches_[i].end = count * (i + 1) / num_stretches_;
+    }
   }
-}
+
+  // torch's pool loses the type and text of an exception, so none may reach it.
+  void work(int worker) {
+    try {
+      for (int i = 0; i < num_stretches_; ++i) drain(stretches_[(worker + i) % num_stretches_]);
+    } catch (...) {
+      for (int i = 0; i < num_stretches_; ++i) stretches_[i].next = stretches_[i].end;
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  static constexpr int kMaxStretches = 64;
+
+  struct alignas(kCacheLine) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  void drain(Stretch& stretch) const {
+    // A stronger order would hide races between tasks from ThreadSanitizer.
+    constexpr auto kOrder = std::memory_order_relaxed;
+    while (stretch.next.load(kOrder) < stretch.end) {
+      const int64_t i = stretch.next.fetch_add(1, kOrder);
+      if (i < stretch.end) task_(context_, i);
+    }
+  }
+
+  void (*const task_)(const void*, int64_t);
+  const void* const context_;
+  const int num_stretches_;
+  std::atomic<bool> failed_{false};
+  std::exception_ptr error_;
+  Stretch stretches_[kMaxStretches];
+};
 
 // Stands just before the memory handed out.
 struct BlockHeader {
@@ -92,9 +122,12 @@ void let_malloc_reuse_large_blocks() {
 
 void run_tasks(const Pool& pool, int64_t count, void (*task)(const void*, int64_t),
                const void* context) {
-  TaskQueue queue{count, task, context};
-  pool.launch(static_cast<int>(min<int64_t>(pool.threads, count)), drain, &queue);
-  if (queue.error) std::rethrow_exception(queue.error);
+  const int workers = min<int64_t>(pool.threads, count);
+  TaskQueue queue(count, workers, task, context);
+  pool.launch(
+      workers, [](void* shared, int worker) { static_cast<TaskQueue*>(shared)->work(worker); },
+      &queue);
+  queue.rethrow();
 }
 
 void* allocate(size_t bytes) {

@@ -10,13 +10,14 @@ namespace detops::cpu {
 // The caller's threads. The default runs everything on the calling one.
 struct Pool {
   int threads = 1;
-  // Calls `work(context)` on up to `workers` threads, and waits for them.
-  void (*launch)(int workers, void (*work)(void*), void* context) = nullptr;
+  // Calls `work(context, i)` on up to `workers` threads, each with its number, and waits for them.
+  void (*launch)(int workers, void (*work)(void*, int), void* context) = nullptr;
 };
 
 void run_tasks(const Pool& pool, int64_t count, void (*task)(const void*, int64_t), const void*);
 
-// Calls `task(i)` for each i below `count`. Idle threads take the next one; exceptions propagate.
+// Calls `task(i)` for each i below `count`. Each thread starts on its even share of consecutive
+// tasks, and then takes what others have left. Exceptions propagate.
 template <class Task>
 DETOPS_INLINE void parallel_tasks(const Pool& pool, int64_t count, const Task& task) {
   if (pool.threads == 1 || count <= 1) {
