@@ -72,7 +72,7 @@ add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2_FLAGS -mavx2 -mbmi -mbmi2 -mf16c -mpopcnt)
   add_cpu_kernels(avx2 ${AVX2_FLAGS})
-  add_cpu_kernels(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_kernels(avx512 ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprfchw)
 endif()
 
 if(DETOPS_KERNELS_ONLY)

@@ -24,7 +24,7 @@ class ImageRows {
       __builtin_prefetch(preds.images + later);
       __builtin_prefetch(preds.labels + later);
       __builtin_prefetch(preds.scores + later);
-      __builtin_prefetch(ranks + later);
+      __builtin_prefetch(ranks + later, 1);
     }
     const int64_t count = size_ = stop - begin;
     rows_.reserve(count);

@@ -12,7 +12,8 @@ std::atomic<Isa> active{widest_isa()};
 Isa widest_isa() {
 #ifdef __x86_64__
   __builtin_cpu_init();
-  // Every processor with AVX2 and BMI2 also has the F16C, BMI and POPCNT that we compile with.
+  // Every processor with AVX2 and BMI2 also has the F16C, BMI and POPCNT that we compile with,
+  // and every one with AVX-512 has PREFETCHW.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return Isa::kBaseline;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
