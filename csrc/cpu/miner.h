@@ -47,6 +47,8 @@ class Miner {
   using Bits = BitsOf<S>;
   static constexpr int kWidth = kLanes<S>;
   static constexpr int64_t kLogitsPerTask = 1 << 19, kColumnLength = 8192 / sizeof(S);
+  // The processor's own prefetching stops at each page.
+  static constexpr int64_t kLogitsAhead = 2048;
 
   // Fills `ranks` with the rank_bits of the rough odds, and returns a contender's highest.
   Bits rank_roughly(const int32_t* states, int64_t keep, Bits* ranks, const Pool& pool) const {
@@ -76,6 +78,7 @@ class Miner {
       highest[i] = counts ? splat<V>(kRoughExponentHigh) : splat<V>(kRoughExponentLow);
     }
     const bool dense = logits_.dense();
+    const int64_t rows_ahead = ceil_div(kLogitsAhead, classes);
     const Buffer<S> scratch(dense ? kWidth * classes : classes);
     for (int64_t first = begin; first < end; first += kWidth) {
       const int64_t count = min<int64_t>(end - first, kWidth);
@@ -85,6 +88,7 @@ class Miner {
       for (int64_t i = 0; i < count; ++i) {
         const S* row = dense ? block + i * classes : logits_.row(first + i, scratch.data());
         const V reference = splat<V>(row[background]);
+        logits_.prefetch_row(first + i + rows_ahead);
         V sum = rough_odds_term(load(row + last), reference, highest[num_whole]);
         for (int64_t j = 0; j < num_whole; ++j) {
           sum += rough_odds_term(load(row + j * kWidth), reference, highest[j]);
@@ -118,7 +122,10 @@ class Miner {
     const auto add = [&](int64_t i, auto read) {
       const V reference = read(background + i);
       V sum = sums[i / kWidth];
-      for (const S* column : columns) sum += rough_odds_term(read(column + i), reference, highest);
+      for (const S* column : columns) {
+        Prefetcher{column + i, sizeof(S)}(kLogitsAhead / 8);
+        sum += rough_odds_term(read(column + i), reference, highest);
+      }
       sums[i / kWidth] = sum;
     };
     int64_t i = 0;
