@@ -53,6 +53,7 @@ set(CUDA_SOURCES
     csrc/cuda/detection_match.cu
     csrc/cuda/detection_output.cu
     csrc/cuda/device_sort.cu
+    csrc/cuda/multibox_loss.cu
     csrc/cuda/multibox_target.cu
     csrc/cuda/nms.cu
     csrc/cuda/runtime.cu

@@ -49,6 +49,24 @@ def multibox_target(options, seed, dtype=torch.float32):
     return detops.multibox_target, [anchors, *truth, logits], options
 
 
+def multibox_loss(seed):
+    _, (anchors, boxes, labels, logits), _ = multibox_target({"negative_ratio": 3}, seed)
+    with backends.cpu_kernels():
+        targets = detops.multibox_target(anchors, boxes, labels, logits, negative_ratio=3)
+    return detops.multibox_loss, [heads(len(anchors), 1, seed)[0], logits, targets], {}
+
+
+def loss_gradients(*inputs):
+    terms = torch.ops.torch_detops._multibox_loss_forward(*inputs[:6])[2]
+    return torch.ops.torch_detops._multibox_loss_backward(*inputs[:6], terms, *inputs[6][:, 0])
+
+
+def multibox_loss_backward(seed):
+    _, (offsets, logits, targets), _ = multibox_loss(seed)
+    weights = torch.rand(2, 1, generator=scenes.generator(seed))
+    return loss_gradients, [offsets, logits.half(), *targets, weights], {}
+
+
 def detection_match(images, options, seed):
     return detops.detection_match, [], metric_scenes.dataset(seed, images) | options
 
@@ -85,6 +103,8 @@ CALLS = {
     "multibox_target-double": partial(multibox_target, {"negative_ratio": 3}, dtype=torch.float64),
     "multibox_target-best_anchor": partial(multibox_target, target_scenes.SSD),
     "multibox_target-all_best": partial(multibox_target, target_scenes.RETINANET),
+    "_multibox_loss_forward": multibox_loss,
+    "_multibox_loss_backward": multibox_loss_backward,
     "detection_match": partial(detection_match, 12, {}),
     "detection_match-crowded": partial(
         detection_match, 1, {"iou_thresholds": [k / 20 for k in range(17)], "max_det": 30}

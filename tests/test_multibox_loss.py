@@ -165,6 +165,35 @@ def test_same_bits_on_every_instruction_set_layout_and_thread_count(set_threads)
             backends.assert_same_tensors(ours, expected)
 
 
+@pytest.mark.cuda_only
+def test_cuda_has_the_cpus_gradients(device):
+    """The losses are added in another order, in float64."""
+    for seed in range(40):
+        case = random_case(seed)
+        with backends.cpu_kernels():
+            expected = with_gradients(detops.multibox_loss, *case)
+        ours = with_gradients(detops.multibox_loss, *backends.moved(case, device))
+        backends.assert_same_tensors(ours[2:], expected[2:])
+        for actual, loss in zip(ours[:2], expected[:2], strict=True):
+            assert actual.item() == pytest.approx(
+                loss.item(), max(torch.finfo(loss.dtype).eps, 1e-13)
+            )
+
+
+@pytest.mark.parametrize("classes", [65, 256, 257, 1203, 17_000])
+def test_many_classes_equal_the_definition(device, classes):
+    offsets, logits = predictions(2, 9, classes, device)
+    rows = torch.arange(18).view(2, 9)
+    matched = rows % 3 - 2
+    targets = detops.Targets(
+        rows * 997 % classes, torch.ones(2, 9, 4), matched, torch.tensor([3, 3])
+    )
+    ours = with_gradients(detops.multibox_loss, offsets, logits, backends.moved(targets, device))
+    expected = with_gradients(definition, offsets.cpu(), logits.cpu(), targets)
+    for actual, value in zip(ours, expected, strict=True):
+        torch.testing.assert_close(actual.cpu(), value.float(), rtol=1e-5, atol=1e-9)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_gradients_are_rounded_like_torchs(device, dtype):
     """Each gradient here is the weight times an error of at most 1."""
@@ -286,4 +315,14 @@ def test_a_label_that_is_no_column_is_named(label):
     targets.cls_target[0, 1], targets.cls_target[0, 2:] = label, -5
     message = f"^multibox_loss: cls_target must be one of the 3 columns .*, got {label}$"
     with pytest.raises(ValueError, match=message):
+        detops.multibox_loss(offsets, logits, targets)
+
+
+@pytest.mark.skipif(not backends.EMULATED, reason="an assertion ends the process's use of its GPU")
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("label", [3, -1, 2**32])
+def test_a_label_that_is_no_column_asserts(device, label):
+    offsets, logits, targets = small_case()
+    targets.cls_target[0, 1] = label
+    with pytest.raises(RuntimeError, match="cls_target must be one of the columns"):
         detops.multibox_loss(offsets, logits, targets)

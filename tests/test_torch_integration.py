@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import re
 
 import pytest
 import torch
@@ -244,10 +245,10 @@ def test_nms_honours_torch_function():
     assert_equal(graph(boxes, scores), detops.nms(boxes, scores, threshold))
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if "-" not in name])
+@pytest.mark.parametrize("name", [name for name in CALLS if not re.search("-|backward", name)])
 def test_none_for_a_tensor_is_named(name):
     op, args, options = CALLS[name](0)
     arguments = inspect.signature(op).bind(*args, **options).arguments
     first = next(iter(arguments))
-    with pytest.raises(ValueError, match=f"^{name}: {first} must be a tensor, got None$"):
+    with pytest.raises(ValueError, match=f"^{op.__name__}: {first} must be a tensor, got None$"):
         op(**arguments | {first: None})

@@ -1,5 +1,6 @@
 """SSD's loss on the results of multibox_target."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 
 from ._autograd import Tensors, differentiable, is_transformed
 from ._dtypes import compute_dtype
-from ._extension import ops, register
+from ._extension import cuda_version, ops, register
 from .targets import IGNORED, Targets
 
 _fused_backward = ops._multibox_loss_backward.default
@@ -38,6 +39,8 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
     """
     _, loc_target, matched_gt, _ = targets
     for name, tensor, columns in ("loc_preds", loc_preds, "4"), ("cls_logits", cls_logits, "C"):
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"multibox_loss: {name} must be a tensor, got {tensor!r:.60}")
         if tensor.shape[:-1] != matched_gt.shape or (columns == "4" and tensor.shape[-1] != 4):
             batch, count = matched_gt.shape
             raise ValueError(
@@ -47,9 +50,10 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
         if not tensor.is_floating_point():
             raise ValueError(f"multibox_loss: {name} must be floating, got {tensor.dtype}")
 
-    # The kernel would tie a stored program to the CPU, and to a private op.
+    # The kernel would tie a stored program to a private op.
     stored = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    fused = cls_logits.is_cpu and not (loc_target.requires_grad or is_transformed() or stored)
+    has_kernel = cls_logits.is_cpu or (cls_logits.is_cuda and cuda_version)
+    fused = has_kernel and not (loc_target.requires_grad or is_transformed() or stored)
     inputs = loc_preds, cls_logits, *targets
     return _fused_loss(inputs, ())[:2] if fused else _composed_loss(*inputs)
 
@@ -106,7 +110,8 @@ def _save(ctx: Any, inputs: Tensors, outputs: tuple[Tensor, Tensor, Tensor]) -> 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor]:
     loc_preds, cls_logits, *targets, softmax_terms = ctx.saved_tensors
-    loc_grad, cls_grad = (torch.zeros((), device="cpu") if g is None else g for g in grads[:2])
+    zero = functools.partial(torch.zeros, (), device=cls_logits.device)
+    loc_grad, cls_grad = (zero() if grad is None else grad for grad in grads[:2])
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn
         pull_back = torch.func.vjp(
             lambda *preds: _composed_loss(*preds, *targets), loc_preds, cls_logits

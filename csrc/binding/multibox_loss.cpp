@@ -1,4 +1,4 @@
-// Private, and for the CPU only: elsewhere multibox_loss is composed of torch's own ops.
+// Private: in a stored program, multibox_loss is composed of torch's own ops.
 #include <tuple>
 
 #include "binding/backend.h"
@@ -24,50 +24,40 @@ class Loss {
     problem.loc_preds = checks.tensor("loc_preds", loc_preds, Kind::kFloating, {b, a, 4}).view;
     problem.loc_target = checks.tensor("loc_target", loc_target, Kind::kFloating, {b, a, 4}).view;
     problem.cls_target = checks.tensor("cls_target", cls_target, Kind::kInteger, {b, a}).view;
-    const View counts = checks.tensor("num_pos", num_pos, Kind::kNumber, {b}).view;
-    for (int64_t i = 0; i < b.size; ++i) positives += counts.at<double>(i * counts.stride[0]);
-    positives = max(positives, 1.0);
+    problem.num_pos = checks.tensor("num_pos", num_pos, Kind::kNumber, {b}).view;
   }
 
-  LossSums run() {
-    LossSums sums;
-    problem.sums = &sums;
-    cpu::run(problem, thread_pool());
-    if (sums.has_bad_label) {
+  void solve() {
+    BadLabel bad;
+    problem.bad_label = &bad;
+    run(problem, checks.device());
+    if (bad.found) {
       checks.fail("cls_target",
                   "be one of the " + std::to_string(problem.num_classes) +
                       " columns of cls_logits, for the background too",
-                  std::to_string(sums.bad_label));
+                  std::to_string(bad.label));
     }
-    return sums;
   }
 
   Checks checks{"multibox_loss"};
   MultiboxLossProblem problem{};
-  double positives = 0;
 };
-
-DType compute_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
-
-Tensor scalar(double value, DType like, Device device) {
-  Tensor tensor = empty({}, compute_type(like), device);
-  with_compute_type(like, [&](auto zero) { *data<decltype(zero)>(tensor) = value; });
-  return tensor;
-}
 
 std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& loc_preds, const Tensor& cls_logits,
                                            const Tensor& cls_target, const Tensor& loc_target,
                                            const Tensor& matched_gt, const Tensor& num_pos) {
   Loss loss(loc_preds, cls_logits, cls_target, loc_target, matched_gt, num_pos);
   MultiboxLossProblem& problem = loss.problem;
-  Tensor softmax_terms = empty({problem.num_images, 2, problem.num_anchors},
-                               compute_type(problem.cls_logits.dtype), loss.checks.device());
+  const Device device = loss.checks.device();
+  Tensor softmax_terms =
+      empty({problem.num_images, 2, problem.num_anchors}, problem.cls_loss_type(), device);
+  Tensor loc_loss = empty({}, problem.loc_loss_type(), device);
+  Tensor cls_loss = empty({}, problem.cls_loss_type(), device);
   problem.softmax_terms = softmax_terms.mutable_data_ptr();
-  const LossSums sums = loss.run();
-  const DType loc_type = max(problem.loc_preds.dtype, problem.loc_target.dtype);
-  return {scalar(sums.loc / loss.positives, loc_type, loss.checks.device()),
-          scalar(sums.cls / loss.positives, problem.cls_logits.dtype, loss.checks.device()),
-          std::move(softmax_terms)};
+  problem.loc_loss = loc_loss.mutable_data_ptr();
+  problem.cls_loss = cls_loss.mutable_data_ptr();
+  loss.solve();
+  return {std::move(loc_loss), std::move(cls_loss), std::move(softmax_terms)};
 }
 
 std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_logits,
@@ -81,16 +71,13 @@ std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_l
                          .tensor("softmax_terms", softmax_terms, Kind::kFloating,
                                  {{"B", problem.num_images}, 2, {"A", problem.num_anchors}})
                          .view;
-  if (terms.dtype != compute_type(problem.cls_logits.dtype) || !softmax_terms.is_contiguous()) {
+  if (terms.dtype != problem.cls_loss_type() || !softmax_terms.is_contiguous()) {
     loss.checks.fail("softmax_terms", "be as _multibox_loss_forward returned it",
                      "another dtype or layout");
   }
   problem.softmax_terms = const_cast<void*>(terms.data);
-  const auto weight = [&](const char* name, const Tensor& grad) {
-    return loss.checks.tensor(name, grad, Kind::kFloating, {}).view.at<double>(0) / loss.positives;
-  };
-  problem.loc_weight = weight("loc_grad", loc_grad);
-  problem.cls_weight = weight("cls_grad", cls_grad);
+  problem.loc_grad = loss.checks.tensor("loc_grad", loc_grad, Kind::kFloating, {}).view;
+  problem.cls_grad = loss.checks.tensor("cls_grad", cls_grad, Kind::kFloating, {}).view;
   const int64_t b = problem.num_images, a = problem.num_anchors;
   const Device device = loss.checks.device();
   Tensor cls_logits_grad =
@@ -98,7 +85,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_l
   Tensor loc_preds_grad = empty_recycled({b, a, 4}, problem.loc_preds.dtype, device);
   problem.loc_preds_grad = loc_preds_grad.mutable_data_ptr();
   problem.cls_logits_grad = cls_logits_grad.mutable_data_ptr();
-  loss.run();
+  loss.solve();
   return {std::move(loc_preds_grad), std::move(cls_logits_grad)};
 }
 
@@ -114,7 +101,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_detops, m) {
             .c_str());
 }
 
-DETOPS_REGISTER_FOR(CPU, "_multibox_loss_forward", forward)
-DETOPS_REGISTER_FOR(CPU, "_multibox_loss_backward", backward)
+DETOPS_REGISTER("_multibox_loss_forward", forward)
+DETOPS_REGISTER("_multibox_loss_backward", backward)
 
 }  // namespace detops::binding

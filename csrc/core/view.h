@@ -25,6 +25,11 @@ inline constexpr DType kDTypeOf<int64_t> = DType::kInt64;
 
 DETOPS_INLINE constexpr bool is_floating(DType dtype) { return dtype >= DType::kFloat16; }
 
+// Half types are widened to float.
+DETOPS_INLINE constexpr DType compute_type(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
 DETOPS_INLINE float widen_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
 
 DETOPS_INLINE float widen_float16(uint16_t bits) {
@@ -89,7 +94,7 @@ struct View {
   }
 };
 
-// Calls `function` with a zero of the type to compute in: half types are widened to float.
+// Calls `function` with a zero of the compute_type.
 template <class Function>
 inline __attribute__((always_inline)) void with_compute_type(DType dtype, Function function) {
   if (dtype == DType::kFloat64) {

@@ -49,6 +49,11 @@ class GradientRows {
   int64_t next_;
 };
 
+struct BlockResult {
+  LossSums sums = {};
+  BadLabel bad_label;
+};
+
 template <class S>
 class Block {
  public:
@@ -59,22 +64,22 @@ class Block {
         end_(min(begin + kAnchorsPerBlock, problem.num_anchors)),
         logits_(problem.cls_logits, image, problem.num_classes) {}
 
-  LossSums run(const ScaledSoftmax<S>& softmax) {
-    LossSums sums;
+  BlockResult run(const ScaledSoftmax<S>& softmax, const LossWeights& weights) {
+    BlockResult result;
     list_anchors();
-    if (!read_labels(sums)) return sums;
-    if (problem_.loc_preds_grad) {
-      write_loc_gradient();
+    if (!read_labels(result.bad_label)) return result;
+    if (problem_.is_backward()) {
+      write_loc_gradient(weights.loc);
     } else {
-      sums.loc = loc_loss();
+      result.sums.loc = loc_loss();
     }
     for (int64_t i = 0; sparse() && i < num_counted_; ++i) logits_.prefetch_row(counted_[i]);
-    if (problem_.cls_logits_grad) {
-      write_cls_gradient(softmax);
+    if (problem_.is_backward()) {
+      write_cls_gradient(softmax, weights.cls);
     } else {
-      sums.cls = cls_loss();
+      result.sums.cls = cls_loss();
     }
-    return sums;
+    return result;
   }
 
  private:
@@ -122,7 +127,7 @@ class Block {
     num_positives_ = num_positives;
   }
 
-  bool read_labels(LossSums& sums) {
+  bool read_labels(BadLabel& bad_label) {
     const View& view = problem_.cls_target;
     int64_t scratch[kAnchorsPerBlock];
     const int64_t* labels =
@@ -139,28 +144,19 @@ class Block {
       labels_[i] = labels[i];
     }
     if (count && largest >= classes) {
-      sums.has_bad_label = true;
       while (static_cast<uint64_t>(*labels) < classes) ++labels;
-      sums.bad_label = *labels;
+      bad_label = {true, *labels};
       return false;
     }
     for (int64_t i = num_counted_; i % kLanes<float>; ++i) labels_[i] = 0;
     return true;
   }
 
-  DETOPS_INLINE double loc_error(int64_t anchor, int k) const {
-    const View &preds = problem_.loc_preds, &targets = problem_.loc_target;
-    return preds.at<double>(offset(preds, anchor) + k * preds.stride[2]) -
-           targets.at<double>(offset(targets, anchor) + k * targets.stride[2]);
-  }
-
   double loc_loss() const {
     double sums[4] = {};
     for (int64_t i = 0; i < num_positives_; ++i) {
-      for (int k = 0; k < 4; ++k) {
-        const double error = __builtin_fabs(loc_error(positives_[i], k)), capped = min(error, 1.0);
-        sums[k] += capped * (error - 0.5 * capped);
-      }
+      for (int k = 0; k < 4; ++k)
+        sums[k] += smooth_l1(problem_.loc_error(image_, positives_[i], k));
     }
     return pairwise_sum<4>(sums);
   }
@@ -170,13 +166,13 @@ class Block {
     return {static_cast<char*>(gradient) + skipped, dtype, columns, begin_};
   }
 
-  void write_loc_gradient() const {
+  void write_loc_gradient(double weight) const {
     GradientRows rows = gradient_rows(problem_.loc_preds_grad, problem_.loc_preds.dtype, 4);
     rows.clear_until(end_);
     for (int64_t i = 0; i < num_positives_; ++i) {
       double slopes[4];
       for (int k = 0; k < 4; ++k) {
-        slopes[k] = problem_.loc_weight * clamp(loc_error(positives_[i], k), -1.0, 1.0);
+        slopes[k] = weight * smooth_l1_slope(problem_.loc_error(image_, positives_[i], k));
       }
       rows.write(positives_[i], 1, slopes);
     }
@@ -235,12 +231,11 @@ class Block {
     return pairwise_sum<kTotals>(totals);
   }
 
-  void write_cls_gradient(const ScaledSoftmax<S>& softmax) const {
+  void write_cls_gradient(const ScaledSoftmax<S>& softmax, const S weight) const {
     const int64_t classes = problem_.num_classes;
     const DType dtype = problem_.cls_logits.dtype;
     GradientRows rows = gradient_rows(problem_.cls_logits_grad, dtype, classes);
     const Buffer<S> scratch(2 * kWidth * classes);
-    const S weight = static_cast<S>(problem_.cls_weight);
     const S *saved_shifts = softmax_terms(0), *sums = softmax_terms(1);
     alignas(kVectorBytes) S shifts[kAnchorsPerBlock], scales[kAnchorsPerBlock];
     for (int64_t i = 0, count = num_counted_; i < count; ++i) {
@@ -287,21 +282,26 @@ void solve(const MultiboxLossProblem& problem, const Pool& pool) {
   const int64_t logits = problem.num_images * problem.num_anchors * (problem.num_classes + 4);
   // Threads that fault in the same huge page both clear it, so each takes a long stretch.
   const int64_t grain = logits < kLogitsWorthThreads ? count : ceil_div(count, 4 * pool.threads);
-  const Buffer<LossSums> parts(count);
+  LossSums total = {};
+  for (int64_t i = 0; i < problem.num_images; ++i) total.positives += problem.positives(i);
+  const LossWeights weights =
+      problem.is_backward() ? problem.weights(total.positives) : LossWeights{};
+  const Buffer<BlockResult> parts(count);
   with_compute_type(problem.cls_logits.dtype, [&](auto zero) {
     using S = decltype(zero);
-    const ScaledSoftmax<S> softmax(problem.cls_logits_grad ? problem.num_classes : 0);
+    const ScaledSoftmax<S> softmax(problem.is_backward() ? problem.num_classes : 0);
     parallel_ranges(pool, count, max<int64_t>(grain, 1), [&](int64_t i, int64_t end) {
       for (; i < end; ++i) {
-        parts[i] = Block<S>(problem, i / per_image, i % per_image * kAnchorsPerBlock).run(softmax);
+        parts[i] = Block<S>(problem, i / per_image, i % per_image * kAnchorsPerBlock)
+                       .run(softmax, weights);
       }
     });
   });
-  LossSums& total = *problem.sums;
-  for (int64_t i = 0; i < count && !total.has_bad_label; ++i) {
-    total = {total.loc + parts[i].loc, total.cls + parts[i].cls, parts[i].has_bad_label,
-             parts[i].bad_label};
+  for (int64_t i = 0; i < count && !problem.bad_label->found; ++i) {
+    total = total + parts[i].sums;
+    *problem.bad_label = parts[i].bad_label;
   }
+  if (!problem.is_backward()) problem.write_losses(total);
 }
 
 }  // namespace detops::cpu::DETOPS_ISA

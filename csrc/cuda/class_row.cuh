@@ -11,6 +11,19 @@ constexpr int kRowThreads = 256;
 // A warp then reads 4 classes of 8 anchors at a time, which suits both layouts of the scores.
 constexpr int kRowLanes = 4;
 
+// Calls `function` with a view of the same data, without strides, whose dtype the compiler knows.
+// Choosing the type outside a loop lets its loads wait for memory together.
+template <class Score, class Function>
+DETOPS_DEVICE void with_known_type(const View& scores, Function function) {
+  if (sizeof(Score) == 8 || scores.dtype == DType::kFloat32) {
+    function(View{scores.data, kDTypeOf<Score>});
+  } else if (scores.dtype == DType::kFloat16) {
+    function(View{scores.data, DType::kFloat16});
+  } else {
+    function(View{scores.data, DType::kBFloat16});
+  }
+}
+
 template <class Score, int kLanes = kRowLanes>
 struct ClassRow {
   static constexpr int kTurns = kSoftmaxSums / kLanes;
@@ -25,23 +38,14 @@ struct ClassRow {
   template <class Visit>
   DETOPS_DEVICE void scan(Visit visit) const {
     for (int first = threadIdx.x % kLanes; wanted && first < classes; first += kSoftmaxSums) {
-      // Choosing the type outside the loop lets the loads wait for memory together.
       Score raw[kTurns] = {};
-      const auto load = [&](DType dtype) {
-        const View typed = {scores.data, dtype};
+      with_known_type<Score>(scores, [&](const View& typed) {
         DETOPS_UNROLL
         for (int turn = 0; turn < kTurns; ++turn) {
           const int label = first + turn * kLanes;
           if (label < classes) raw[turn] = typed.at<Score>(offset + label * scores.stride[2]);
         }
-      };
-      if (sizeof(Score) == 8 || scores.dtype == DType::kFloat32) {
-        load(kDTypeOf<Score>);
-      } else if (scores.dtype == DType::kFloat16) {
-        load(DType::kFloat16);
-      } else {
-        load(DType::kBFloat16);
-      }
+      });
       DETOPS_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) {
         if (first + turn * kLanes < classes) visit(turn, first + turn * kLanes, raw[turn]);

@@ -252,8 +252,10 @@ void multibox_loss() {
   const auto offsets = numbers<S>(4 * rows, -2, 2), targets = numbers<S>(4 * rows, -2, 2);
   const auto logits = numbers<S>(rows * c, -12, 4);
   const auto labels = integers(rows, 0, c), matched = integers(rows, pick({-1, -2}), 1);
-  LossSums sums;
-  std::vector<S> softmax_terms(2 * rows);
+  const auto num_pos = integers(kImages, 0, 9);
+  const std::vector<double> loc_grad{0.3}, cls_grad{0.7};
+  BadLabel bad_label;
+  std::vector<S> softmax_terms(2 * rows), losses(2);
   MultiboxLossProblem p{kImages,
                         n,
                         c,
@@ -262,14 +264,18 @@ void multibox_loss() {
                         below(2) ? view(logits, n * c, c, 1) : view(logits, n * c, 1, n),
                         view(labels, n, 1),
                         view(matched, n, 1),
-                        &sums,
+                        view(num_pos, 1),
                         softmax_terms.data(),
+                        &bad_label,
+                        &losses[0],
+                        &losses[1],
+                        {},
+                        {},
                         nullptr,
-                        nullptr,
-                        0.3,
-                        0.7};
+                        nullptr};
   cpu::run(p, {});
-  const std::vector<double> losses{sums.loc, sums.cls};
+  p.loc_grad = view(loc_grad, 0);
+  p.cls_grad = view(cls_grad, 0);
   std::vector<S> offsets_grad(offsets.size()), logits_grad(logits.size());
   p.loc_preds_grad = offsets_grad.data();
   p.cls_logits_grad = logits_grad.data();
