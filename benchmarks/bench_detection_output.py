@@ -1,6 +1,5 @@
 """detection_output beside OpenVINO, LiteRT, ONNX Runtime and torchvision pipelines."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,21 +12,9 @@ import torch_detops as detops
 from tests import scenes
 
 from .data import head
+from .detections import found, same_scores
 from .harness import Case, Cases, Peer
 from .peers import litert_ssd, onnxruntime_nms, openvino_ssd
-
-
-def found(result: detops.Detections) -> str:
-    return f"{int(result.counts.sum())} found"
-
-
-def same_scores(ours: detops.Detections, theirs: Sequence[Any]) -> bool:
-    """For peers that break ties at the cut in their own way: each image's scores, in any order."""
-    return all(
-        len(scores) == len(image["scores"])
-        and np.allclose(np.sort(np.asarray(scores))[::-1], image["scores"], rtol=0, atol=1e-6)
-        for image, scores in zip(ours.to_list(), theirs, strict=True)
-    )
 
 
 def same_rows(ours: detops.Detections, rows: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ import torch_detops as detops
 from tests import scenes
 from tests.reference.detection_output import activate, decode
 
-from .bench_detection_output import found, same_scores
+from .detections import found, same_scores
 from .harness import Case, Cases, Peer
 
 K = 100
@@ -49,7 +49,7 @@ def composed(
         scores, labels = scores.max(-1)
         scores, rows = scores.topk(PEER_CANDIDATES)
         labels = labels.gather(1, rows)
-    index = torch.arange(len(rows))[:, None], rows, labels
+    index = torch.arange(len(rows), device=rows.device)[:, None], rows, labels
     decoding = {
         name: options[name] for name in ("coding", "clip_hw", "max_log_scale") if name in options
     }

@@ -12,6 +12,7 @@ from torchvision.tv_tensors import BoundingBoxes
 
 import torch_detops as detops
 from tests import target_scenes
+from tests.backends import moved
 
 from .bench_multibox_target import Images
 from .bench_sweep_targets import LOGIT_FORMS, Change, same, ssd_scene
@@ -62,6 +63,7 @@ def loss(
     classes: int = 81,
     change: Change = same,
     compiled: bool = False,
+    device: torch.device | str = "cpu",
 ) -> Case:
     anchors, images, logits = ssd_scene(batch, classes=max(classes, 2))
     boxes, labels = detops.pad_targets(images)
@@ -69,7 +71,8 @@ def loss(
     targets = detops.multibox_target(anchors, boxes, labels, **mining)
     targets.cls_target.clamp_(max=classes - 1)
     predictions = torch.randn_like(targets.loc_target), change(logits[..., :classes].contiguous())
-    inputs = [tensor.detach().requires_grad_(backward) for tensor in predictions]
+    inputs = [tensor.to(device).detach().requires_grad_(backward) for tensor in predictions]
+    targets = moved(targets, device)
 
     def step(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[[], tuple[Tensor, ...]]:
         function = torch.compile(function, dynamic=False) if compiled else function

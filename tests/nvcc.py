@@ -57,7 +57,7 @@ def configure(architectures):
 def short_name(signature):
     """The kernel's name, or that of the task which `for_each` runs."""
     signature = re.sub(r"detops::cuda::|\(anonymous namespace\)::|^void ", "", signature)
-    return re.match(r"(?:run_items<)?([\w:]+)", signature)[1]
+    return re.search(r"(?:run_items<)?([\w:]+)", signature)[1]
 
 
 def resource_table(log):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 
 import pytest
 
@@ -68,3 +69,10 @@ def test_wide_instructions_cannot_be_linked_into_baseline_code(isa):
     shared = {name for name, kind in symbols if kind in "TWVu" and not name.startswith("DW.ref.")}
     mangled_namespace = f"{len(isa)}{isa}"
     assert shared and not [name for name in shared if mangled_namespace not in name]
+
+
+def test_the_gpu_benchmark_imports_no_cpu_peer():
+    """It must run on a machine that can install nothing."""
+    code = "import sys, benchmarks.gpu.__main__; print(*sys.modules)"
+    modules = output_of(sys.executable, "-c", code, cwd=ROOT).split()
+    assert "benchmarks.gpu.sweep" in modules and "benchmarks.peers" not in modules

@@ -40,7 +40,8 @@ struct Anchor {
   // `which` is 0 for the softmax's shift, and 1 for its sum.
   template <class S>
   DETOPS_DEVICE S& term(const Problem& problem, int which) const {
-    return static_cast<S*>(problem.softmax_terms)[(2 * image + which) * problem.num_anchors + index];
+    return static_cast<S*>(
+        problem.softmax_terms)[(2 * image + which) * problem.num_anchors + index];
   }
 
   int64_t image, index;
@@ -141,7 +142,8 @@ void write_gradients(Problem problem, int rows, const LossWeights* weights) {
     const int64_t matched = own.integer(problem.matched_gt);
     for (int k = 0; k < 4; ++k) {
       const double slope =
-          matched < 0 ? 0 : weights->loc * smooth_l1_slope(problem.loc_error(own.image, own.index, k));
+          matched < 0 ? 0
+                      : weights->loc * smooth_l1_slope(problem.loc_error(own.image, own.index, k));
       write_float(problem.loc_preds_grad, problem.loc_preds.dtype,
                   4 * (first_row + threadIdx.x) + k, slope);
     }

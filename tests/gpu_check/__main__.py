@@ -29,7 +29,7 @@ SANITISERS = ("memcheck", "racecheck", "initcheck")
 STAGES = [(("build",), 240), (("parity", "runtime", *SANITISERS), 380), (("bench",), 460)]
 SECONDS_TO_SUM_UP = 10
 PARTS = [name for names, _ in STAGES for name in names]
-REPORTED_LINES = 60
+REPORTED_LINES = 100
 
 
 @dataclass
@@ -79,7 +79,9 @@ def commands(part, rehearsal):
     if part == "runtime":
         return [pytest_command(rehearsal, RUNTIME_TESTS)]
     if part == "bench":
-        return [[sys.executable, "-m", "benchmarks.gpu", *["--rehearse"] * rehearsal]]
+        return [
+            [sys.executable, "-m", "benchmarks.gpu", "--rehearse" if rehearsal else "--kernels"]
+        ]
     # Only our kernels are instrumented, except by initcheck, which must see torch's writes.
     only_ours = [] if part == "initcheck" else ["--kernel-name", "kns=detops"]
     sanitiser = ["compute-sanitizer", "--tool", part, "--error-exitcode", "1", *only_ours]

@@ -55,7 +55,7 @@ def decode(
 
     dtype = compute_dtype(boxes, anchors, variances)
     anchors = anchors.to(dtype)
-    variances = torch.as_tensor(variances, dtype=dtype).expand_as(anchors)
+    variances = torch.as_tensor(variances, dtype=dtype, device=anchors.device).expand_as(anchors)
     if boxes.dim() == 4:
         anchors, variances = anchors[..., None, :], variances[..., None, :]
     corners, centres, sizes = _describe(anchors, box_format)

@@ -1,15 +1,6 @@
-"""The CUDA kernels beside torchvision's on the same card, eager, on generated inputs.
+"""The cases that have a target of their own, and their neighbours."""
 
-Exits 1 if an output differs from a peer's or from the CPU kernels', or if a target is missed.
-"""
-
-import argparse
 import math
-import re
-import sys
-import traceback
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +8,6 @@ from typing import Any
 import torch
 import torchvision
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torchvision.models.detection import RetinaNet
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.ssd import SSD
@@ -26,8 +16,10 @@ import torch_detops as detops
 from tests import metric_scenes, scenes, target_scenes
 from tests.backends import moved
 
-from . import bench_multibox_target
-from .harness import TABLE_HEAD, Case, Cases, Peer, measure, table_row
+from .. import bench_multibox_target
+from ..data import head
+from ..detections import found
+from ..harness import Case, Cases, Peer
 
 BATCH = 32
 METRICS_CASE, METRICS_SECONDS_ON_AN_H100 = "metrics, 500k detections", 5e-3
@@ -81,7 +73,7 @@ def detection_case(
         partial(detops.detection_output, *inputs, **options),
         {"torchvision": Peer(theirs, same_detections)},
         20 if batch == BATCH else None,
-        lambda found: f"{int(found.counts.sum()):,} found",
+        found,
     )
 
 
@@ -107,6 +99,37 @@ def retinanet(device: torch.device, batch: int, side: int = 640) -> Case:
     options |= {"activation": "sigmoid", "variances": (1, 1, 1, 1), "top_k_per_class": False}
     sizes = [9 * (side >> level) ** 2 for level in range(3, 8)]
     return detection_case(RetinaNet, inputs, side, level_sizes=sizes, **options)
+
+
+def yolox(device: torch.device, batch: int, score_threshold: float) -> Case:
+    """Real outputs, class-major, with the photographs repeated to fill the batch."""
+    data = head("yolox_nano")
+    chosen = torch.arange(batch) % len(data["boxes"])
+    boxes, tables = (
+        data["boxes"][chosen].to(device),
+        data["scores"][chosen].mT.contiguous().to(device),
+    )
+
+    def theirs() -> list[dict[str, Tensor]]:
+        images = []
+        for image_boxes, table in zip(boxes, tables, strict=True):
+            labels, rows = torch.where(table >= score_threshold)
+            candidates = {
+                "boxes": image_boxes[rows],
+                "scores": table[labels, rows],
+                "labels": labels,
+            }
+            kept = torchvision.ops.batched_nms(*candidates.values(), 0.65)[:300]
+            images.append({name: column[kept] for name, column in candidates.items()})
+        return images
+
+    options = {"max_detections": 300, "score_threshold": score_threshold, "iou_threshold": 0.65}
+    return Case(
+        partial(detops.detection_output, boxes, tables.mT, **options),
+        {"torchvision": Peer(theirs, same_detections)},
+        20 if batch == BATCH else None,
+        found,
+    )
 
 
 def targets(device: torch.device, batch: int, model: str, mining: bool = False) -> Case:
@@ -135,66 +158,13 @@ def cases(device: torch.device, scale: int) -> Cases:
     yield "detection_output, SSD300, 1 image", partial(ssd, device, 1)
     yield "detection_output, SSD300, 32 images", partial(ssd, device, batch)
     yield "detection_output, RetinaNet 640, 32 images", partial(retinanet, device, batch)
+    yield "detection_output, real YOLOX, 1 image, score 0.25", partial(yolox, device, 1, 0.25)
+    yield (
+        "detection_output, real YOLOX, 32 images, score 0.001",
+        partial(yolox, device, batch, 0.001),
+    )
     yield "multibox_target, SSD300, 32 images", partial(targets, device, batch, "SSD")
     yield "multibox_target, the same with mining", partial(targets, device, batch, "SSD", True)
     yield "multibox_target, RetinaNet, 32 images", partial(targets, device, batch, "RetinaNet")
+    yield "metrics, 40k detections", partial(metrics, device, 400 // scale)
     yield METRICS_CASE, partial(metrics, device, 5000 // scale)
-
-
-def equals_the_cpu(call: partial[Any]) -> bool:
-    expected = call.func(*moved(call.args, "cpu"), **moved(call.keywords, "cpu"))
-    pairs = zip(tree_leaves(moved(call(), "cpu")), tree_leaves(expected), strict=True)
-    return all(a.shape == b.shape and a.isclose(b, 0, 0, equal_nan=True).all() for a, b in pairs)
-
-
-def peak_device_memory(call: Callable[[], Any]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def run(name: str, case: Case, device: torch.device, card: str) -> bool:
-    on_gpu, synchronize = device.type == "cuda", torch.get_device_module(device).synchronize
-
-    def waiting(call: Callable[[], Any]) -> Callable[[], Any]:
-        return lambda: (call(), synchronize())[0]
-
-    exact = equals_the_cpu(case.ours)
-    peers = {peer: replace(it, run=waiting(it.run)) for peer, it in case.peers.items()}
-    case = replace(case, ours=waiting(case.ours), peers=peers)
-    result = measure(case, 5 if on_gpu else 1, peak_device_memory if on_gpu else lambda call: 0)
-    late = name == METRICS_CASE and "H100" in card and result.ours > METRICS_SECONDS_ON_AN_H100
-    remarks = " **DIFFERS from the CPU**" * (not exact) + " **missed**" * late
-    row = table_row(name + remarks, result)
-    if on_gpu:
-        print(row, flush=True)
-        return result.ok and not remarks
-    ok = not result.disagreeing and not remarks  # a rehearsal's times say nothing of a GPU
-    print(f"{name}: outputs agree" if ok else row, flush=True)
-    return ok
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("-k", default="", metavar="REGEX", help="only cases whose name matches")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at 1/16 of the sizes")
-    args = parser.parse_args()
-    device = torch.device("cpu" if args.rehearse else "cuda")
-    card = "a rehearsal on the CPU at 1/16 size" if args.rehearse else torch.cuda.get_device_name()
-    print(f"{card}; torch {torch.__version__}, torchvision {torchvision.__version__}\n")
-    if not args.rehearse:
-        print(TABLE_HEAD)
-    ok = True
-    for name, make in cases(device, 16 if args.rehearse else 1):
-        if re.search(args.k, name):
-            try:
-                ok &= run(name, make(), device, card)
-            except Exception:  # the later cases may still work, and time on a GPU is scarce
-                traceback.print_exc()
-                ok = False
-    return 0 if ok else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The CUDA kernels beside torch and torchvision on the same card."""
