@@ -93,3 +93,11 @@ def test_eta_is_refused_where_the_walk_could_take_minutes(device):
         detops.detection_output(
             boxes, boxes[..., :1], max_detections=10**6, iou_threshold=0.7, eta=0.9
         )
+
+
+@pytest.mark.no_emulation
+@pytest.mark.parametrize("rows", [300, 3000])
+@pytest.mark.parametrize("layout", ["clustered", "one_pile"])
+def test_more_blocks_than_run_at_once(device, layout, rows):
+    options = {"activation": "softmax", "background": 0, "top_k": 400, "max_detections": rows}
+    check(device, scene(layout, 300, 2000, 5), **options)

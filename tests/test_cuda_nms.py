@@ -86,3 +86,10 @@ def test_each_image_searches_its_own_tree(device):
     boxes, scores = batch("one_pile", 2, LARGEST_SCANNED + 33)
     options = {"max_output": 9000, "score_threshold": 300}
     assert_equals_cpu(device, detops.nms_padded, boxes, scores, 0.75, **options)
+
+
+@pytest.mark.no_emulation
+@pytest.mark.parametrize(("images", "n"), [(1, 150_000), (48, 5000)])
+@pytest.mark.parametrize("layout", scenes.LAYOUTS)
+def test_more_blocks_than_run_at_once(device, layout, images, n):
+    assert_equals_cpu(device, detops.nms_padded, *batch(layout, images, n), 0.4, max_output=n)

@@ -1,6 +1,9 @@
 """Every op on CUDA: beside the CPU, and on other streams, threads and devices, and in graphs."""
 
+import functools
 import mmap
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_detops as detops
-from tests import backends
+from tests import backends, target_scenes
 from tests.backends import moved
 from tests.op_calls import CALLS
 
@@ -116,11 +119,11 @@ def loss(anchors, gt_boxes, gt_labels, logits, **options):
     return detops.multibox_loss(logits[..., :4], logits, targets)
 
 
-def gradients(call):
+def gradients(call, wrap=lambda op: op):
     """Of the sum of the results, for each input that they depend on."""
     args, options = call.inputs
     args = [arg.detach().requires_grad_() if arg.is_floating_point() else arg for arg in args]
-    op = loss if call.op is detops.multibox_target else call.op
+    op = wrap(loss if call.op is detops.multibox_target else call.op)
     total = sum(result.sum() for result in tree_leaves(op(*args, **options)))
     inputs = [arg for arg in args if arg.requires_grad]
     return torch.autograd.grad(total, inputs, materialize_grads=True)
@@ -137,6 +140,35 @@ def test_graph_replays_the_backward_pass(device, name):
     call.take_values_of(fresh)
     graph.replay()
     torch.testing.assert_close(moved(result, "cpu"), gradients(fresh), rtol=1e-4, atol=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize("name", ["detection_output", "multibox_target-mining"])
+def test_compiled_with_backward(device, name, mode):
+    """With less overhead, torch records a graph in the second call, and replays it in the third."""
+    torch.compiler.reset()
+    compiled = functools.cache(functools.partial(torch.compile, mode=mode, fullgraph=True))
+    for seed in range(3):
+        ours = moved(gradients(Call(name, device, seed), compiled), "cpu")
+        torch.testing.assert_close(ours, gradients(Call(name, "cpu", seed)), rtol=1e-4, atol=1e-4)
+
+
+@needs_gpu
+def test_pad_targets(device):
+    images = target_scenes.random_targets([3, 0, 7], 300)
+    assert backends.assert_equals_cpu(device, detops.pad_targets, images)[1].shape == (3, 7)
+
+
+@needs_gpu
+def test_a_device_assertion_names_its_cause(device):
+    code = (
+        "import torch, torch_detops; torch.set_default_device('cuda'); boxes = torch.ones(1, 1, 4);"
+        "torch_detops.multibox_target(boxes, boxes, torch.tensor([[0]])); torch.cuda.synchronize()"
+    )
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.returncode
+    assert "gt_labels must differ from background" in process.stdout + process.stderr
 
 
 @pytest.mark.parametrize("name", FIXED_SHAPES)

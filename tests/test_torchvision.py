@@ -17,7 +17,7 @@ from torchvision.models.detection._utils import BoxCoder, BoxLinearCoder, Matche
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.ssd import SSD
 
-from tests import scenes
+from tests import backends, scenes
 from torch_detops.integrations.torchvision import accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -166,6 +166,17 @@ def test_same_detections_and_state_dict_keys(name):
 def test_same_losses_and_gradients(name):
     losses = assert_same_training(*pair(name), *images_and_targets())
     assert all(loss > 0 for loss in losses.values())
+
+
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("name", ["ssd", "ssd with a fractional ratio", "retinanet"])
+def test_same_detections_and_training_on_cuda(device, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it may round to TF32
+    stock, fast = (model.to(device) for model in pair(name))
+    images, targets = backends.moved(images_and_targets(), device)
+    with torch.no_grad():
+        assert_same_detections(fast(images), stock(images))
+    assert_same_training(stock, fast, images, targets)
 
 
 @pytest.mark.parametrize("name", ["ssd", "retinanet"])

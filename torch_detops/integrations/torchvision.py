@@ -53,8 +53,8 @@ class _AcceleratedSSD(Accelerated):
         lacks_negatives = (1 + ratio) * int(num_pos.max()) > matched_gt.shape[1]
         counts_other_rows = has_label_0 or lacks_negatives or ratio != math.ceil(ratio)
         logits = head_outputs["cls_logits"]
-        # Elsewhere multibox_loss reads every anchor, and it widens the loss of half types.
-        if not counts_other_rows and logits.is_cpu and logits.dtype == compute_dtype(logits):
+        # multibox_loss widens the loss of half types.
+        if not counts_other_rows and logits.dtype == compute_dtype(logits):
             loc_loss, cls_loss = multibox_loss(head_outputs["bbox_regression"], logits, assigned)
             return {"bbox_regression": loc_loss, "classification": cls_loss}
 
