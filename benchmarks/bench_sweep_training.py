@@ -23,15 +23,16 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """On CUDA, the reduction "sum" would leave all the adding to one block."""
+    loss = partial(functional.cross_entropy, widened(logits), labels, ignore_index=-1)
+    return loss(reduction="sum") if logits.is_cpu else loss(reduction="none").sum()
+
+
 def dense_loss(offsets: Tensor, logits: Tensor, targets: detops.Targets) -> tuple[Tensor, Tensor]:
     errors = functional.smooth_l1_loss(widened(offsets), targets.loc_target, reduction="none")
     loc_loss = errors.where(targets.matched_gt[..., None] >= 0, 0).sum()
-    cls_loss = functional.cross_entropy(
-        widened(logits).flatten(0, 1),
-        targets.cls_target.flatten(),
-        ignore_index=-1,
-        reduction="sum",
-    )
+    cls_loss = entropy(logits.flatten(0, 1), targets.cls_target.flatten())
     positives = targets.num_pos.sum().clamp(min=1)
     return loc_loss / positives, cls_loss / positives
 
@@ -42,9 +43,7 @@ def indexed_loss(offsets: Tensor, logits: Tensor, targets: detops.Targets) -> tu
     loc_loss = functional.smooth_l1_loss(
         widened(offsets[positive]), targets.loc_target[positive], reduction="sum"
     )
-    cls_loss = functional.cross_entropy(
-        widened(logits[counted]), targets.cls_target[counted], reduction="sum"
-    )
+    cls_loss = entropy(logits[counted], targets.cls_target[counted])
     positives = max(len(positive[0]), 1)
     return loc_loss / positives, cls_loss / positives
 

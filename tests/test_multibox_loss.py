@@ -268,6 +268,40 @@ def test_one_loss_alone_has_its_gradients(which, compiled):
     torch.testing.assert_close(*grads)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("which", [0, 1])
+def test_an_unused_loss_or_frozen_head_gets_no_gradient(device, which, create_graph):
+    *preds, targets = backends.moved(small_case(), device)
+    expected = torch.autograd.grad(definition(*preds, targets)[which], preds[which])[0]
+    loss = detops.multibox_loss(*preds, targets)[which]
+    grads = torch.autograd.grad(loss, preds, allow_unused=True, create_graph=create_graph)
+    assert grads[1 - which] is None
+    torch.testing.assert_close(grads[which], expected)
+    preds[1 - which] = preds[1 - which].detach()
+    total = sum(detops.multibox_loss(*preds, targets))
+    (grad,) = torch.autograd.grad(total, preds[which], create_graph=create_graph)
+    torch.testing.assert_close(grad, expected)
+
+
+def test_targets_from_inference_mode(device):
+    case = backends.moved(small_case(), device)
+    with torch.inference_mode():
+        targets = [tensor.clone() for tensor in case[2]]
+    ours = with_gradients(detops.multibox_loss, *case[:2], targets)
+    backends.assert_same_tensors(ours, with_gradients(detops.multibox_loss, *case))
+
+
+def test_second_derivatives_under_hooks_of_logits_that_derive_from_the_offsets():
+    offsets, _, targets = small_case()
+    results = []
+    for loss in detops.multibox_loss, definition:
+        with torch.autograd.graph.save_on_cpu():
+            total = sum(loss(offsets, offsets[..., :3].square(), targets))
+            (grad,) = torch.autograd.grad(total, offsets, create_graph=True)
+            results.append((grad, *torch.autograd.grad(grad.square().sum(), offsets)))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize(
     "pack",
     [torch.Tensor.bfloat16, lambda x: x.bfloat16().to(x.dtype), lambda x: x.mT.contiguous().mT],

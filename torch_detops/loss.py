@@ -1,6 +1,5 @@
 """SSD's loss on the results of multibox_target."""
 
-import functools
 from typing import Any
 
 import torch
@@ -96,30 +95,38 @@ def _fake_loss(
 
 
 @register("_multibox_loss_backward")
-def _fake_backward(loc_preds: Tensor, cls_logits: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-    return loc_preds.new_empty(loc_preds.shape), cls_logits.new_empty(cls_logits.shape)
+def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(
+        preds.new_empty((0 if grad is None else preds.shape[0], *preds.shape[1:]))
+        for preds, grad in zip(args[:2], args[-2:], strict=True)
+    )
 
 
-def _save(ctx: Any, inputs: Tensors, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
     # A hook that rounds the logits would leave them at odds with their softmax's terms.
     hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    ctx.save_for_backward(*inputs, None if hooked else outputs[2])
+    savable = [tensor.clone() if tensor.is_inference() else tensor for tensor in inputs]
+    ctx.save_for_backward(*savable, None if hooked else outputs[2])
     ctx.mark_non_differentiable(outputs[2])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, Tensor]:
-    loc_preds, cls_logits, *targets, softmax_terms = ctx.saved_tensors
-    zero = functools.partial(torch.zeros, (), device=cls_logits.device)
-    loc_grad, cls_grad = (zero() if grad is None else grad for grad in grads[:2])
+def _backward(ctx: Any, loc_grad: Tensor | None, cls_grad: Tensor | None, _: None) -> Tensors:
+    *inputs, softmax_terms = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    grads = loc_grad if needs[0] else None, cls_grad if needs[1] else None
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn
-        pull_back = torch.func.vjp(
-            lambda *preds: _composed_loss(*preds, *targets), loc_preds, cls_logits
-        )[1]
-        return pull_back((loc_grad, cls_grad))
+        preds = [tensor.view_as(tensor) for tensor in inputs[:2]]  # one may derive from the other
+        return [
+            grad if grad is None else torch.autograd.grad(loss, pred, grad, create_graph=True)[0]
+            for loss, pred, grad in zip(
+                _composed_loss(*preds, *inputs[2:]), preds, grads, strict=True
+            )
+        ]
     if softmax_terms is None:
-        softmax_terms = _fused_loss((loc_preds, cls_logits, *targets), ())[2]
-    return _fused_backward(loc_preds, cls_logits, *targets, softmax_terms, loc_grad, cls_grad)
+        softmax_terms = _fused_loss(inputs, ())[2]
+    results = _fused_backward(*inputs, softmax_terms, *grads)
+    return None if grads[0] is None else results[0], None if grads[1] is None else results[1]
 
 
 _fused_loss = differentiable(ops._multibox_loss_forward.default, {}, _save, _backward)

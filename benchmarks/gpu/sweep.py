@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tests.backends import moved
+from tests.target_scenes import RETINANET
 
 from .. import bench_sweep_detection_output as detection
 from .. import bench_sweep_targets as targets
@@ -60,8 +61,8 @@ def cases(device: torch.device, scale: int) -> Cases:
         partial(on, device, targets.bipartite, batch=batch),
     )
     yield (
-        "multibox_target, 32 images of 100 objects, mining",
-        partial(on, device, targets.assign, batch=batch, objects=100, classes=81),
+        "multibox_target, 32 images of 100 objects",
+        partial(on, device, targets.assign, RETINANET, batch=batch, objects=100),
     )
     yield "pad_targets, 32 images", partial(on, device, training.padding, batch, 7)
     for name, options in {
@@ -72,3 +73,5 @@ def cases(device: torch.device, scale: int) -> Cases:
     }.items():
         make = partial(training.loss, batch=batch, device=device, **options)
         yield f"multibox_loss and backward, 32x8732x81, {name}", make
+    make = partial(training.loss, False, batch=max(4 // scale, 1), classes=1200, device=device)
+    yield "multibox_loss and backward, 4x8732x1200, all anchors", make

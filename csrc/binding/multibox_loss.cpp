@@ -60,11 +60,13 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& loc_preds, const Tensor
   return {std::move(loc_loss), std::move(cls_loss), std::move(softmax_terms)};
 }
 
+// A loss without a gradient gives its predictions a gradient of no images.
 std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_logits,
                                     const Tensor& cls_target, const Tensor& loc_target,
                                     const Tensor& matched_gt, const Tensor& num_pos,
-                                    const Tensor& softmax_terms, const Tensor& loc_grad,
-                                    const Tensor& cls_grad) {
+                                    const Tensor& softmax_terms,
+                                    const std::optional<Tensor>& loc_grad,
+                                    const std::optional<Tensor>& cls_grad) {
   Loss loss(loc_preds, cls_logits, cls_target, loc_target, matched_gt, num_pos);
   MultiboxLossProblem& problem = loss.problem;
   const View terms = loss.checks
@@ -81,11 +83,11 @@ std::tuple<Tensor, Tensor> backward(const Tensor& loc_preds, const Tensor& cls_l
   const int64_t b = problem.num_images, a = problem.num_anchors;
   const Device device = loss.checks.device();
   Tensor cls_logits_grad =
-      empty_recycled({b, a, problem.num_classes}, problem.cls_logits.dtype, device);
-  Tensor loc_preds_grad = empty_recycled({b, a, 4}, problem.loc_preds.dtype, device);
+      empty_recycled({cls_grad ? b : 0, a, problem.num_classes}, problem.cls_logits.dtype, device);
+  Tensor loc_preds_grad = empty_recycled({loc_grad ? b : 0, a, 4}, problem.loc_preds.dtype, device);
   problem.loc_preds_grad = loc_preds_grad.mutable_data_ptr();
   problem.cls_logits_grad = cls_logits_grad.mutable_data_ptr();
-  loss.solve();
+  if (problem.is_backward()) loss.solve();
   return {std::move(loc_preds_grad), std::move(cls_logits_grad)};
 }
 
@@ -97,7 +99,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_detops, m) {
       "Tensor matched_gt, Tensor num_pos";
   m.def(("_multibox_loss_forward(" + inputs + ") -> (Tensor, Tensor, Tensor)").c_str());
   m.def(("_multibox_loss_backward(" + inputs +
-         ", Tensor softmax_terms, Tensor loc_grad, Tensor cls_grad) -> (Tensor, Tensor)")
+         ", Tensor softmax_terms, Tensor? loc_grad, Tensor? cls_grad) -> (Tensor, Tensor)")
             .c_str());
 }
 

@@ -14,10 +14,10 @@ struct BadLabel {
 
 // Over the batch, or a part of it.
 struct LossSums {
-  double loc, cls, positives;
+  double loc, cls;
 
   DETOPS_INLINE LossSums operator+(const LossSums& other) const {
-    return {loc + other.loc, cls + other.cls, positives + other.positives};
+    return {loc + other.loc, cls + other.cls};
   }
 };
 
@@ -49,11 +49,11 @@ struct MultiboxLossProblem {
   void *loc_loss, *cls_loss;
 
   // The backward pass reads the scalars' gradients, and writes those of the predictions, which are
-  // contiguous and in the predictions' dtypes.
+  // contiguous and in the predictions' dtypes. It leaves out a loss whose gradient is absent.
   View loc_grad, cls_grad;
   void *loc_preds_grad, *cls_logits_grad;
 
-  DETOPS_INLINE bool is_backward() const { return static_cast<bool>(loc_grad); }
+  DETOPS_INLINE bool is_backward() const { return loc_grad || cls_grad; }
 
   DETOPS_INLINE DType loc_loss_type() const {
     return compute_type(max(loc_preds.dtype, loc_target.dtype));
@@ -72,14 +72,16 @@ struct MultiboxLossProblem {
     return value(loc_preds) - value(loc_target);
   }
 
-  DETOPS_INLINE void write_losses(const LossSums& sums) const {
-    write_float(loc_loss, loc_loss_type(), 0, sums.loc / max(sums.positives, 1.0));
-    write_float(cls_loss, cls_loss_type(), 0, sums.cls / max(sums.positives, 1.0));
+  DETOPS_INLINE void write_losses(const LossSums& sums, double all_positives) const {
+    write_float(loc_loss, loc_loss_type(), 0, sums.loc / max(all_positives, 1.0));
+    write_float(cls_loss, cls_loss_type(), 0, sums.cls / max(all_positives, 1.0));
   }
 
   DETOPS_INLINE LossWeights weights(double all_positives) const {
-    const double divisor = max(all_positives, 1.0);
-    return {loc_grad.at<double>(0) / divisor, cls_grad.at<double>(0) / divisor};
+    const auto weight = [&](const View& grad) {
+      return grad ? grad.at<double>(0) / max(all_positives, 1.0) : 0;
+    };
+    return {weight(loc_grad), weight(cls_grad)};
   }
 };
 

@@ -68,17 +68,11 @@ class Block {
     BlockResult result;
     list_anchors();
     if (!read_labels(result.bad_label)) return result;
-    if (problem_.is_backward()) {
-      write_loc_gradient(weights.loc);
-    } else {
-      result.sums.loc = loc_loss();
-    }
+    if (!problem_.is_backward()) result.sums.loc = loc_loss();
+    if (problem_.loc_grad) write_loc_gradient(weights.loc);
     for (int64_t i = 0; sparse() && i < num_counted_; ++i) logits_.prefetch_row(counted_[i]);
-    if (problem_.is_backward()) {
-      write_cls_gradient(softmax, weights.cls);
-    } else {
-      result.sums.cls = cls_loss();
-    }
+    if (!problem_.is_backward()) result.sums.cls = cls_loss();
+    if (problem_.cls_grad) write_cls_gradient(softmax, weights.cls);
     return result;
   }
 
@@ -282,14 +276,13 @@ void solve(const MultiboxLossProblem& problem, const Pool& pool) {
   const int64_t logits = problem.num_images * problem.num_anchors * (problem.num_classes + 4);
   // Threads that fault in the same huge page both clear it, so each takes a long stretch.
   const int64_t grain = logits < kLogitsWorthThreads ? count : ceil_div(count, 4 * pool.threads);
-  LossSums total = {};
-  for (int64_t i = 0; i < problem.num_images; ++i) total.positives += problem.positives(i);
-  const LossWeights weights =
-      problem.is_backward() ? problem.weights(total.positives) : LossWeights{};
+  double positives = 0;
+  for (int64_t i = 0; i < problem.num_images; ++i) positives += problem.positives(i);
+  const LossWeights weights = problem.weights(positives);
   const Buffer<BlockResult> parts(count);
   with_compute_type(problem.cls_logits.dtype, [&](auto zero) {
     using S = decltype(zero);
-    const ScaledSoftmax<S> softmax(problem.is_backward() ? problem.num_classes : 0);
+    const ScaledSoftmax<S> softmax(problem.cls_grad ? problem.num_classes : 0);
     parallel_ranges(pool, count, max<int64_t>(grain, 1), [&](int64_t i, int64_t end) {
       for (; i < end; ++i) {
         parts[i] = Block<S>(problem, i / per_image, i % per_image * kAnchorsPerBlock)
@@ -297,11 +290,12 @@ void solve(const MultiboxLossProblem& problem, const Pool& pool) {
       }
     });
   });
+  LossSums total = {};
   for (int64_t i = 0; i < count && !problem.bad_label->found; ++i) {
     total = total + parts[i].sums;
     *problem.bad_label = parts[i].bad_label;
   }
-  if (!problem.is_backward()) problem.write_losses(total);
+  if (!problem.is_backward()) problem.write_losses(total, positives);
 }
 
 }  // namespace detops::cpu::DETOPS_ISA

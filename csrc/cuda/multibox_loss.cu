@@ -10,12 +10,13 @@ namespace {
 
 using Problem = MultiboxLossProblem;
 
-constexpr int kThreads = kRowThreads, kTotalThreads = 1024;
+constexpr int kThreads = kRowThreads;
 
 // A block owns `rows` adjacent anchors of the batch: one per thread, unless there are many classes.
 int rows_per_block(const Problem& problem) {
   constexpr int64_t kLogitsPerBlock = 1 << 14;
-  return clamp<int64_t>(kLogitsPerBlock / max<int64_t>(problem.num_classes, 1), 1, kThreads);
+  const int fewest = problem.is_backward() ? 1 : kThreads / kRowLanes;  // that keep all lanes busy
+  return clamp<int64_t>(kLogitsPerBlock / max<int64_t>(problem.num_classes, 1), fewest, kThreads);
 }
 
 // Anchor `row` of the batch, which has at most 2^28.
@@ -93,30 +94,30 @@ void sum_losses(Problem problem, int rows, LossSums* parts) {
     anchor.term<S>(problem, 1) = sum;
     sums.cls += hardness_from_sum(sum, shift, logits.at<S>(row.offset + label * logits.stride[2]));
   }
-  sums = block_reduce(sums, LossSums{}, Sum{});
+  sums = sum_for_first_thread(sums);
   if (threadIdx.x == 0) parts[blockIdx.x] = sums;
 }
 
+DETOPS_DEVICE double positives_for_first_thread(const Problem& problem) {
+  double sum = 0;
+  for (int64_t i = threadIdx.x; i < problem.num_images; i += kThreads) sum += problem.positives(i);
+  return sum_for_first_thread(sum);
+}
+
 // One block adds in a fixed order, so every run gives the same bits.
-DETOPS_DEVICE LossSums total_of(const Problem& problem, const LossSums* parts, int64_t count) {
-  LossSums sums = {};
-  for (int64_t i = threadIdx.x; i < count; i += kTotalThreads) sums = sums + parts[i];
-  for (int64_t i = threadIdx.x; i < problem.num_images; i += kTotalThreads) {
-    sums.positives += problem.positives(i);
-  }
-  return block_reduce(sums, LossSums{}, Sum{});
-}
-
-DETOPS_KERNEL(kTotalThreads)
+DETOPS_KERNEL(kThreads)
 void finish_losses(Problem problem, const LossSums* parts, int64_t count) {
-  const LossSums total = total_of(problem, parts, count);
-  if (threadIdx.x == 0) problem.write_losses(total);
+  LossSums sums = {};
+  for (int64_t i = threadIdx.x; i < count; i += kThreads) sums = sums + parts[i];
+  sums = sum_for_first_thread(sums);
+  const double positives = positives_for_first_thread(problem);
+  if (threadIdx.x == 0) problem.write_losses(sums, positives);
 }
 
-DETOPS_KERNEL(kTotalThreads)
+DETOPS_KERNEL(kThreads)
 void weigh_losses(Problem problem, LossWeights* weights) {
-  const LossSums total = total_of(problem, nullptr, 0);
-  if (threadIdx.x == 0) *weights = problem.weights(total.positives);
+  const double positives = positives_for_first_thread(problem);
+  if (threadIdx.x == 0) *weights = problem.weights(positives);
 }
 
 template <class S>
@@ -140,7 +141,7 @@ void write_gradients(Problem problem, int rows, const LossWeights* weights) {
   if (static_cast<int>(threadIdx.x) < count) {
     const Anchor own(problem, first_row + threadIdx.x);
     const int64_t matched = own.integer(problem.matched_gt);
-    for (int k = 0; k < 4; ++k) {
+    for (int k = 0; problem.loc_grad && k < 4; ++k) {
       const double slope =
           matched < 0 ? 0
                       : weights->loc * smooth_l1_slope(problem.loc_error(own.image, own.index, k));
@@ -154,7 +155,7 @@ void write_gradients(Problem problem, int rows, const LossWeights* weights) {
     }
   }
   __syncthreads();
-  if (classes == 0) return;
+  if (!problem.cls_grad || classes == 0) return;
 
   with_known_type<S>(logits, [&](const View& typed) {
     constexpr int kLoads = 4;  // that wait for memory together
@@ -203,13 +204,13 @@ void solve(const Problem& problem, Context& context) {
     if (problem.is_backward()) {
       LossWeights* weights;
       context.carve([&](Workspace& workspace) { weights = workspace.take<LossWeights>(1); });
-      launch(context, weigh_losses, 1, kTotalThreads, problem, weights);
+      launch(context, weigh_losses, 1, kThreads, problem, weights);
       launch(context, write_gradients<S>, blocks, kThreads, problem, rows, weights);
     } else {
       LossSums* parts;
       context.carve([&](Workspace& workspace) { parts = workspace.take<LossSums>(blocks); });
       launch(context, sum_losses<S>, blocks, kThreads, problem, rows, parts);
-      launch(context, finish_losses, 1, kTotalThreads, problem, parts, blocks);
+      launch(context, finish_losses, 1, kThreads, problem, parts, blocks);
     }
   });
 }

@@ -52,4 +52,18 @@ DETOPS_DEVICE T block_reduce(T value, T identity, Combine combine) {
   return scan_across_warps(identity, warp_reduce(value, combine), identity, combine).total;
 }
 
+// The sum, in a fixed order, for thread 0 alone. Most cards add doubles too slowly to repeat it.
+template <class T>
+DETOPS_DEVICE T sum_for_first_thread(T value) {
+  auto& totals = block_shared<WarpTotals<T>>().of_warp;
+  value = warp_reduce(value, Sum{});
+  if (lane_id() == 0) totals[warp_id()] = value;
+  __syncthreads();
+  for (unsigned warp = 1; threadIdx.x == 0 && warp < blockDim.x / kWarpSize; ++warp) {
+    value = value + totals[warp];
+  }
+  __syncthreads();
+  return value;
+}
+
 }  // namespace detops::cuda
