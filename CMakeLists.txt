@@ -28,6 +28,7 @@ set(CPU_KERNEL_SOURCES
     csrc/cpu/multibox_loss.cpp
     csrc/cpu/multibox_target.cpp
     csrc/cpu/nms.cpp
+    csrc/cpu/pad_targets.cpp
     csrc/cpu/suppress.cpp)
 
 # One exponential is a long chain of dependent steps. These flags make GCC interleave several.
@@ -56,6 +57,7 @@ set(CUDA_SOURCES
     csrc/cuda/multibox_loss.cu
     csrc/cuda/multibox_target.cu
     csrc/cuda/nms.cu
+    csrc/cuda/pad_targets.cu
     csrc/cuda/runtime.cu
     csrc/cuda/suppress.cu)
 

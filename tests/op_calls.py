@@ -49,6 +49,11 @@ def multibox_target(options, seed, dtype=torch.float32):
     return detops.multibox_target, [anchors, *truth, logits], options
 
 
+def pad_targets(seed):
+    images = target_scenes.random_targets([2, 9, 5] * 7, 300, seed=seed)
+    return detops.pad_targets, [images], {}
+
+
 def multibox_loss(seed):
     _, (anchors, boxes, labels, logits), _ = multibox_target({"negative_ratio": 3}, seed)
     with backends.cpu_kernels():
@@ -103,6 +108,7 @@ CALLS = {
     "multibox_target-double": partial(multibox_target, {"negative_ratio": 3}, dtype=torch.float64),
     "multibox_target-best_anchor": partial(multibox_target, target_scenes.SSD),
     "multibox_target-all_best": partial(multibox_target, target_scenes.RETINANET),
+    "_pad_targets": pad_targets,
     "_multibox_loss_forward": multibox_loss,
     "_multibox_loss_backward": multibox_loss_backward,
     "detection_match": partial(detection_match, 12, {}),

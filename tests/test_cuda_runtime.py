@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_detops as detops
-from tests import backends, target_scenes
+from tests import backends
 from tests.backends import moved
 from tests.op_calls import CALLS
 
@@ -152,12 +152,6 @@ def test_compiled_with_backward(device, name, mode):
     for seed in range(3):
         ours = moved(gradients(Call(name, device, seed), compiled), "cpu")
         torch.testing.assert_close(ours, gradients(Call(name, "cpu", seed)), rtol=1e-4, atol=1e-4)
-
-
-@needs_gpu
-def test_pad_targets(device):
-    images = target_scenes.random_targets([3, 0, 7], 300)
-    assert backends.assert_equals_cpu(device, detops.pad_targets, images)[1].shape == (3, 7)
 
 
 @needs_gpu

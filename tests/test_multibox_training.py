@@ -9,6 +9,7 @@ from torchvision.tv_tensors import BoundingBoxes
 
 import torch_detops as detops
 from tests import scenes, target_scenes
+from tests.backends import moved
 
 
 def test_priors_come_cell_by_cell_then_by_size_then_by_ratio():
@@ -71,11 +72,14 @@ def image(boxes, labels, dtype=None):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float16, torch.float32, torch.float64])
-def test_pad_targets(dtype):
+@pytest.mark.parametrize(
+    "empty", [image([], []), {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0).long()}]
+)
+def test_pad_targets(device, dtype, empty):
     first = image([[1, 2, 3, 4]], [7], dtype)
     first["labels"] = first["labels"].to(torch.uint8)
     last = image([[0, 0, 5, 5], [1, 1, 6, 6]], [2, 0], dtype)
-    boxes, labels = detops.pad_targets([first, image([], []), last])
+    boxes, labels = detops.pad_targets(moved([first, empty, last], device))
     assert boxes.dtype == torch.promote_types(dtype, torch.float32) and labels.dtype == torch.int64
     assert boxes.tolist() == [[[1, 2, 3, 4], [0] * 4], [[0] * 4] * 2, last["boxes"].tolist()]
     assert labels.tolist() == [[7, -1], [-1, -1], [2, 0]]
@@ -123,8 +127,9 @@ def test_bad_targets_are_named(targets, message):
 
 @pytest.mark.parametrize("count", [1, 5, 40])
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_padding_any_number_of_images(count, requires_grad):
+def test_padding_any_number_of_images(device, count, requires_grad):
     images = target_scenes.random_targets([i * 7 % 5 for i in range(1, count + 1)], 100)
+    images = moved(images, device)
     images[0]["boxes"] = scenes.strided_copy(images[0]["boxes"]).requires_grad_(requires_grad)
     boxes, labels = detops.pad_targets(iter(images))
     assert boxes.requires_grad == requires_grad

@@ -245,7 +245,9 @@ def test_nms_honours_torch_function():
     assert_equal(graph(boxes, scores), detops.nms(boxes, scores, threshold))
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if not re.search("-|backward", name)])
+@pytest.mark.parametrize(
+    "name", [name for name in CALLS if not re.search("-|backward|pad_targets", name)]
+)
 def test_none_for_a_tensor_is_named(name):
     op, args, options = CALLS[name](0)
     arguments = inspect.signature(op).bind(*args, **options).arguments

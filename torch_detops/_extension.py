@@ -51,6 +51,10 @@ _registrations = torch.library.Library("torch_detops", "FRAGMENT")
 cuda_version = _build_info().get("cuda")
 
 
+def has_kernels_for(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and cuda_version is not None)
+
+
 def with_value_errors(op: Callable[..., Any]) -> Callable[..., Any]:
     """`op`, raising ValueError for bad input. From 2.15 on, torch turns it into a RuntimeError."""
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ._autograd import Tensors, differentiable, is_transformed
 from ._dtypes import compute_dtype
-from ._extension import cuda_version, ops, register
+from ._extension import has_kernels_for, ops, register
 from .targets import IGNORED, Targets
 
 _fused_backward = ops._multibox_loss_backward.default
@@ -51,8 +51,9 @@ def multibox_loss(loc_preds: Tensor, cls_logits: Tensor, targets: Targets) -> tu
 
     # The kernel would tie a stored program to a private op.
     stored = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    has_kernel = cls_logits.is_cpu or (cls_logits.is_cuda and cuda_version)
-    fused = has_kernel and not (loc_target.requires_grad or is_transformed() or stored)
+    fused = has_kernels_for(cls_logits) and not (
+        loc_target.requires_grad or is_transformed() or stored
+    )
     inputs = loc_preds, cls_logits, *targets
     return _fused_loss(inputs, ())[:2] if fused else _composed_loss(*inputs)
 

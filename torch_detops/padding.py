@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ._dtypes import compute_dtype
-from ._extension import ops, with_value_errors
+from ._extension import has_kernels_for, ops, with_value_errors
 
 _pad_targets = with_value_errors(ops._pad_targets.default)
 _MAX_ROWS = 2**28
@@ -57,7 +57,7 @@ def _as_corners(boxes: Tensor, name: str) -> Tensor:
     raise ValueError(f"pad_targets: {name}['boxes'] must be XYXY, XYWH or CXCYWH, got {box_format}")
 
 
-def _pad_on_cpu(targets: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor] | None:
+def _pad_at_once(targets: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor] | None:
     """One call for the whole batch. None if an image needs converting, a gradient or an error."""
     try:
         boxes: list[Any] = [one.get("boxes") for one in targets]
@@ -65,7 +65,7 @@ def _pad_on_cpu(targets: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor
         formats = {getattr(tensor, "format", None) for tensor in boxes}
         with torch._C.DisableTorchFunctionSubclass():
             if (
-                boxes[0].is_cpu
+                has_kernels_for(boxes[0])
                 and all(one is None or one.name == "XYXY" for one in formats)
                 and not torch._C._any_requires_grad(boxes)
             ):
@@ -111,7 +111,7 @@ def pad_targets(targets: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor
     targets = list(targets)
     if not targets:
         return torch.zeros(0, 0, 4, dtype=torch.float32), torch.zeros(0, 0, dtype=torch.int64)
-    if not torch.compiler.is_compiling() and (padded := _pad_on_cpu(targets)):
+    if not torch.compiler.is_compiling() and (padded := _pad_at_once(targets)):
         return padded
 
     images = [_image_objects(target, f"targets[{i}]") for i, target in enumerate(targets)]
