@@ -63,16 +63,16 @@ void sum_losses(Problem problem, int rows, LossSums* parts) {
   auto& counted = block_shared<CountedRows>().rows;
   const uint32_t own_row = blockIdx.x * rows + threadIdx.x;
   LossSums sums = {};
-  bool counts = false;
+  int64_t matched = kIgnored;
   if (static_cast<int>(threadIdx.x) < rows_of_block(problem, rows)) {
     const Anchor own(problem, own_row);
-    const int64_t matched = own.integer(problem.matched_gt);
-    counts = matched != kIgnored;
-    if (!counts) own.term<S>(problem, 0) = own.term<S>(problem, 1) = 0;
+    matched = own.integer(problem.matched_gt);
+    if (matched == kIgnored) own.term<S>(problem, 0) = own.term<S>(problem, 1) = 0;
     for (int k = 0; matched >= 0 && k < 4; ++k) {
       sums.loc += smooth_l1(problem.loc_error(own.image, own.index, k));
     }
   }
+  const bool counts = matched != kIgnored;
   const Scanned<int> place = block_count(counts);
   if (counts) counted[place.before] = own_row;
   __syncthreads();
