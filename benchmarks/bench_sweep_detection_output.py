@@ -91,8 +91,10 @@ def same_tensors(ours: Any, theirs: Any) -> bool:
     return all(torch.allclose(a, b, rtol=1e-3, atol=1e-3) for a, b in pairs)
 
 
-def backward(activation: str, shape: tuple[int, int, int]) -> Case:
-    offsets, logits, anchors = head(*shape)
+def backward(
+    activation: str, shape: tuple[int, int, int], device: torch.device | str = "cpu"
+) -> Case:
+    offsets, logits, anchors = (tensor.to(device) for tensor in head(*shape))
     inputs = offsets.requires_grad_(), logits.requires_grad_()
     options = {"activation": activation, "background": 0, "clip_hw": (640, 640)}
 

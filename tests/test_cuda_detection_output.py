@@ -38,6 +38,26 @@ def test_one_anchor_fills_a_tile(device, num_classes):
     assert check(device, call, max_detections=2000, max_per_class=1, top_k=1).counts == num_classes
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("num_classes", [47, 49, 96, 97, 192, 193, 385])
+def test_classes_around_each_step_of_a_row(device, dtype, num_classes):
+    call = scene("clustered", 1, 20, num_classes)
+    scores = scenes.spoil(10 * call["scores"] - 5, 0.2 / num_classes, scenes.generator(0)).to(dtype)
+    scores[0, 0] = -torch.inf
+    for activation, layout in ("softmax", scores), ("none", scenes.strided_copy(scores)):
+        options = {"activation": activation, "background": num_classes - 1}
+        check(device, call, scores=layout, max_detections=100, **options)
+
+
+@pytest.mark.parametrize("activation", ["none", "sigmoid", "softmax"])
+@pytest.mark.parametrize("gap", [0, 1e-6, 0.01, 0.3])
+def test_anchors_are_opened_again_for_their_second_class(device, activation, gap):
+    call = scene("disjoint", 1, 700, 3)
+    call["scores"][..., 1] = call["scores"][..., 2] - gap
+    options = {"activation": activation, "background": None, "score_threshold": 0.2}
+    assert check(device, call, max_detections=MOST_WALKED_ROWS, **options).counts > 2 * TILE
+
+
 @pytest.mark.parametrize("step", [-1, 0, 1])
 @pytest.mark.parametrize("rows", [32, TILE, 2 * TILE, MOST_WALKED_ROWS])
 def test_rows_around_each_tile_and_the_sort(device, rows, step):

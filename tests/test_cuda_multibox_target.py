@@ -78,7 +78,7 @@ def test_a_pile_takes_a_few_searches_for_each_object(device, jitter):
     assert backends.barriers() - before <= 3 * 100 * barriers_per_search
 
 
-@pytest.mark.parametrize("classes", [3, 4, 5, 15, 16, 17, 33])
+@pytest.mark.parametrize("classes", [3, 4, 5, 15, 16, 17, 33, 49, 96, 97, 192, 193, 385])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_classes_around_each_step_of_a_row(device, dtype, classes):
     rng = scenes.generator(classes)

@@ -25,14 +25,21 @@ BATCH = 32
 METRICS_CASE, METRICS_SECONDS_ON_AN_H100 = "metrics, 500k detections", 5e-3
 
 
-def nms(device: torch.device, layout: str, n: int, target: float | None, labels: int = 0) -> Case:
+def nms(
+    device: torch.device,
+    layout: str,
+    n: int,
+    target: float | None,
+    labels: int = 0,
+    iou: float = 0.5,
+) -> Case:
     # Whole coordinates and distinct scores leave torchvision's CUDA kernel no borderline case.
     boxes = scenes.scene(layout, n)[0].round().to(device)
     boxes -= boxes.min()
     scores = torch.randperm(n, generator=scenes.generator(0)).float().to(device)
-    name, inputs = "nms", [boxes, scores, 0.5]
+    name, inputs = "nms", [boxes, scores, iou]
     if labels:
-        name, inputs = "batched_nms", [boxes, scores, torch.arange(n, device=device) % labels, 0.5]
+        name, inputs = "batched_nms", [boxes, scores, torch.arange(n, device=device) % labels, iou]
     peer = Peer(partial(getattr(torchvision.ops, name), *inputs), torch.equal)
     ours = partial(getattr(detops, name), *inputs)
     return Case(ours, {"torchvision": peer}, target, lambda kept: f"{len(kept):,} kept")

@@ -16,7 +16,7 @@ TABLE_HEAD = "| Case | Launches | Busy, µs | Longest kernels, µs |\n| --- | --
 
 def table_row(name: str, call: Callable[[], Any]) -> str:
     """Copies count as launches."""
-    with profile(activities=[ProfilerActivity.CUDA]) as recording:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
         for _ in range(CALLS):
             call()
     events = [e for e in recording.events() if e.device_type == torch.autograd.DeviceType.CUDA]

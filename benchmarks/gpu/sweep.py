@@ -35,10 +35,20 @@ def on(device: torch.device, make: Callable[..., Case], *args: Any, **options: A
 def cases(device: torch.device, scale: int) -> Cases:
     """`scale` divides the sizes."""
     batch, class_major = 32 // scale, targets.LOGIT_FORMS["class-major"]
-    for layout, n in ("clustered", 100), ("chained", 10_000), ("mixed_sizes", 30_000):
+    for layout, n in (
+        ("clustered", 100),
+        ("chained", 10_000),
+        ("one_pile", 5000),
+        ("mixed_sizes", 30_000),
+    ):
         yield (
             f"nms, {n:,} {layout.replace('_', ' ')}",
             partial(nms, device, layout, n // scale, None),
+        )
+    for iou in 1 / 16, 15 / 16:  # exact in float32, to which torchvision rounds them on CUDA
+        yield (
+            f"nms, 5,000 clustered, IoU {iou}",
+            partial(nms, device, "clustered", 5000 // scale, None, iou=iou),
         )
 
     for shape in (1, 8400, 80), (32, 8400, 1), (32, 8400, 80), (8, 900, 1200), (1, 200_000, 80):
@@ -52,8 +62,23 @@ def cases(device: torch.device, scale: int) -> Cases:
     }.items():
         make = partial(on, device, detection.case, (batch, 8400, 80), **options)
         yield f"detection_output, 32x8400x80, {name}", make
+    for name, options in {
+        "softmax, float64": {"activation": "softmax", "background": 0, "change": Tensor.double},
+        "all scores tied": {"change": torch.zeros_like},
+        "saturated scores": {"change": lambda tensor: tensor + 30 * (tensor.shape[-1] > 4)},
+        "nothing passes": {"score_threshold": 0.99},
+        "class-agnostic, IoU 0.05": {"class_agnostic": True, "iou_threshold": 0.05},
+        "max_per_class and eta": {"max_per_class": 50, "eta": 0.9},
+    }.items():
+        yield f"detection_output, 2x8400x80, {name}", partial(on, device, detection.case, **options)
+    make = partial(detection.backward, "softmax", (2, 8400, 80), device)
+    yield "detection_output and backward, 2x8400x80, softmax", make
     yield "decode_boxes, 32x8732", partial(on, device, detection.decoding, batch, 8732)
     yield "encode_boxes, 140,000", partial(on, device, detection.encoding, 140_000 // scale)
+    make = partial(on, device, detection.decoding, batch, 8732, detection.with_gradient)
+    yield "decode_boxes and backward, 32x8732", make
+    make = partial(on, device, detection.encoding, 140_000 // scale, detection.with_gradient)
+    yield "encode_boxes and backward, 140,000", make
 
     yield "multibox_target, 1 image", partial(on, device, targets.assign, batch=1)
     yield (
@@ -63,6 +88,10 @@ def cases(device: torch.device, scale: int) -> Cases:
     yield (
         "multibox_target, 32 images of 100 objects",
         partial(on, device, targets.assign, RETINANET, batch=batch, objects=100),
+    )
+    yield (
+        "multibox_target, 2 images, mining 1,200 classes",
+        partial(on, device, targets.assign, batch=2, classes=1200),
     )
     yield "pad_targets, 32 images", partial(on, device, training.padding, batch, 7)
     for name, options in {

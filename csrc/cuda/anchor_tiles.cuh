@@ -37,12 +37,15 @@ DETOPS_DEVICE uint64_t best_possible_key(float ceiling, uint32_t tile) {
   return rank_key(ceiling, tile * kWarpSize);
 }
 
-// The tile that a warp owns, in a grid with one warp for each tile of each image. Lanes past the
-// last anchor repeat it.
+// The tile that a warp owns, in a grid with one warp for each tile of each image. Adjacent warps
+// take different images, so as not to queue for the same claims. Lanes past the last anchor repeat
+// it.
 struct WarpTile {
   DETOPS_DEVICE explicit WarpTile(const AnchorTiles& tiles)
-      : image(static_cast<uint32_t>(grid_thread() / kWarpSize) / tiles.count),
-        tile(static_cast<uint32_t>(grid_thread() / kWarpSize) % tiles.count),
+      : image(static_cast<uint32_t>(grid_thread() / kWarpSize) %
+              static_cast<uint32_t>(tiles.problem.num_images)),
+        tile(static_cast<uint32_t>(grid_thread() / kWarpSize) /
+             static_cast<uint32_t>(tiles.problem.num_images)),
         index(min<uint32_t>(tile * kWarpSize + lane_id(), tiles.problem.num_anchors - 1)) {}
 
   DETOPS_DEVICE bool repeats() const { return index != tile * kWarpSize + lane_id(); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/box.h"
-#include "cuda/launch.cuh"
+#include "cuda/block/warp.cuh"
 
 namespace detops::cuda {
 
@@ -30,13 +30,29 @@ DETOPS_DEVICE bool suppresses(const Candidate<S>& better, const Candidate<S>& wo
          iou(better.box, worse.box) > threshold;
 }
 
-// Bit i says whether better[i] would suppress `worse`, for i below both `count` and 32.
+// Bit i is clear only if others[i], of 32, has another label or, unless `anywhere`, lies elsewhere.
+// Without branches, the 32 tests overlap.
+template <class S>
+DETOPS_DEVICE uint32_t nearby_bits(const Candidate<S>* others, const Candidate<S>& candidate,
+                                   bool anywhere) {
+  uint32_t bits = 0;
+  DETOPS_UNROLL
+  for (int i = 0; i < kWarpSize; ++i) {
+    const Candidate<S> other = others[i];
+    const bool near = may_intersect(other.box, candidate.box) | anywhere;
+    bits |= near & (other.label == candidate.label) ? 1u << i : 0;
+  }
+  return bits;
+}
+
+// Bit i says whether better[i] would suppress `worse`, for i below `count`. It reads 32.
 template <class S>
 DETOPS_DEVICE uint32_t rival_bits(const Candidate<S>* better, int count, const Candidate<S>& worse,
                                   S threshold) {
-  uint32_t bits = 0;
-  for (int i = 0; i < min(count, kWarpSize); ++i) {
-    if (suppresses(better[i], worse, threshold)) bits |= 1u << i;
+  uint32_t near = nearby_bits(better, worse, threshold < 0) & first_lanes(count), bits = 0;
+  for (; near; near &= near - 1) {
+    const int i = lowest_lane(near);
+    if (iou(better[i].box, worse.box) > threshold) bits |= 1u << i;
   }
   return bits;
 }

@@ -2,66 +2,114 @@
 #pragma once
 
 #include "core/math.h"
-#include "core/view.h"
+#include "core/narrow.h"
 #include "cuda/block/warp.cuh"
 
 namespace detops::cuda {
 
 constexpr int kRowThreads = 256;
-// A warp then reads 4 classes of 8 anchors at a time, which suits both layouts of the scores.
-constexpr int kRowLanes = 4;
 
-// Calls `function` with a view of the same data, without strides, whose dtype the compiler knows.
-// Choosing the type outside a loop lets its loads wait for memory together.
-template <class Score, class Function>
-DETOPS_DEVICE void with_known_type(const View& scores, Function function) {
-  if (sizeof(Score) == 8 || scores.dtype == DType::kFloat32) {
-    function(View{scores.data, kDTypeOf<Score>});
-  } else if (scores.dtype == DType::kFloat16) {
-    function(View{scores.data, DType::kFloat16});
+// Calls `function` with the number of lanes for a row, as a constant. With 4, a warp reads 4
+// classes of 8 anchors at a time, which suits both layouts. With 16, fewer long rows are open at
+// once, so that a second pass finds them in the caches.
+template <class Function>
+void with_row_lanes(const View& scores, int64_t classes, Function function) {
+  if (classes > 192 && scores.stride[2] == 1) {
+    function(std::integral_constant<int, 16>{});
   } else {
-    function(View{scores.data, DType::kBFloat16});
+    function(std::integral_constant<int, 4>{});
   }
 }
 
-template <class Score, int kLanes = kRowLanes>
-struct ClassRow {
-  static constexpr int kTurns = kSoftmaxSums / kLanes;
+// A lane holds kHeld scores in registers, so a row of up to kLanes * kHeld is read only once. The
+// row is padded with -inf to a multiple of kSoftmaxSums classes.
+template <class Score, int kLanes, int kHeld = 96 / sizeof(Score)>
+class ClassRow {
+ public:
+  // `scores` is [images, anchors, classes].
+  DETOPS_DEVICE ClassRow(const View& scores, int64_t offset, int classes, bool wanted)
+      : wanted(wanted), scores_(scores), offset_(offset), classes_(classes) {}
 
-  const View& scores;  // [images, anchors, classes]
-  int64_t offset;
-  int classes;
   bool wanted;  // if not, the lanes read nothing, but still take part in the reductions
 
-  // Calls `visit(turn, label, raw)` on this lane's classes, in ascending order. `turn` is
-  // label % kSoftmaxSums / kLanes, and a constant once the loop is unrolled.
+  DETOPS_DEVICE Score at(int label) const {
+    return scores_.at<Score>(offset_ + label * scores_.stride[2]);
+  }
+
+  // Calls `visit(label, raw)` on this lane's classes. Going backwards, it ends where `sum` starts.
   template <class Visit>
-  DETOPS_DEVICE void scan(Visit visit) const {
-    for (int first = threadIdx.x % kLanes; wanted && first < classes; first += kSoftmaxSums) {
-      Score raw[kTurns] = {};
-      with_known_type<Score>(scores, [&](const View& typed) {
-        DETOPS_UNROLL
-        for (int turn = 0; turn < kTurns; ++turn) {
-          const int label = first + turn * kLanes;
-          if (label < classes) raw[turn] = typed.at<Score>(offset + label * scores.stride[2]);
-        }
-      });
-      DETOPS_UNROLL
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (first + turn * kLanes < classes) visit(turn, first + turn * kLanes, raw[turn]);
-      }
+  DETOPS_DEVICE void scan(Visit visit) {
+    for (int first = (classes_ - 1) / kChunk * kChunk; wanted && first >= 0; first -= kChunk) {
+      hold(first);
+      for_each_slot([&](int slot) { visit(label_of(slot), held_[slot]); });
     }
   }
 
   // Adds `term(label, raw)` in the order of kSoftmaxSums. The whole warp must make the call.
   template <class Term>
-  DETOPS_DEVICE Score sum(Term term) const {
+  DETOPS_DEVICE Score sum(Term term) {
     Score sums[kTurns] = {};
-    scan([&](int turn, int label, Score raw) { sums[turn] += term(label, raw); });
+    for (int first = 0; wanted && first < classes_; first += kChunk) {
+      hold(first);
+      for_each_slot([&](int slot) { sums[slot % kTurns] += term(label_of(slot), held_[slot]); });
+    }
     DETOPS_UNROLL
     for (Score& part : sums) part = warp_reduce<kLanes>(part, Sum{});
     return pairwise_sum<kTurns>(sums);
   }
+
+ private:
+  static constexpr int kTurns = kSoftmaxSums / kLanes, kChunk = kLanes * kHeld;
+
+  DETOPS_DEVICE int label_of(int slot) const {
+    return first_held_ + static_cast<int>(threadIdx.x % kLanes) + slot * kLanes;
+  }
+
+  // Once this is unrolled, every slot is a register.
+  template <class Function>
+  DETOPS_DEVICE void for_each_slot(Function function) const {
+    DETOPS_UNROLL
+    for (int first = 0; first < kHeld; first += kTurns) {
+      if (first * kLanes >= classes_ - first_held_) break;
+      DETOPS_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) function(first + turn);
+    }
+  }
+
+  template <class Element>
+  DETOPS_DEVICE void load(Element (&elements)[kHeld], Element padding) const {
+    const int64_t stride = scores_.stride[2], start = offset_ + label_of(0) * stride;
+    const int left = classes_ - label_of(0);
+    DETOPS_UNROLL
+    for (int slot = 0; slot < kHeld; ++slot) {
+      elements[slot] =
+          slot * kLanes < left ? scores_.as<Element>()[start + slot * kLanes * stride] : padding;
+    }
+  }
+
+  DETOPS_DEVICE void hold(int first) {
+    if (first == first_held_) return;
+    first_held_ = first;
+    if (sizeof(Score) == 8 || scores_.dtype == DType::kFloat32) {
+      return load(held_, -kInfinity<Score>);
+    }
+    // Widening each on arrival would make the loads wait for memory one after another.
+    const bool is_float16 = scores_.dtype == DType::kFloat16;
+    uint16_t halves[kHeld];
+    load<uint16_t>(halves, is_float16 ? narrow_to_float16(-kInfinity<float>)
+                                      : narrow_to_bfloat16(-kInfinity<float>));
+    if (is_float16) {
+      for_each_slot([&](int slot) { held_[slot] = widen_float16(halves[slot]); });
+    } else {
+      for_each_slot([&](int slot) { held_[slot] = widen_bfloat16(halves[slot]); });
+    }
+  }
+
+  const View& scores_;
+  const int64_t offset_;
+  const int classes_;
+  int first_held_ = -1;
+  Score held_[kHeld];
 };
 
 }  // namespace detops::cuda

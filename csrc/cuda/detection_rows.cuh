@@ -92,9 +92,11 @@ class RowWriter {
     groups[threadIdx.x] = member ? group : UINT32_MAX;
     uint32_t before = member ? counts[group] : 0;
     __syncthreads();
-    if (member) {
+    if (member) atomic_add(&counts[group], 1);
+    __syncthreads();
+    // The order matters only in a group that is filling up.
+    if (member && before < limit && counts[group] > limit) {
       for (unsigned i = 0; i < threadIdx.x; ++i) before += groups[i] == group;
-      atomic_add(&counts[group], 1);
     }
     __syncthreads();
     return member && before < limit;

@@ -23,7 +23,8 @@ struct ScoreTable {
 
   DetectionProblem problem;
   int64_t first_image;
-  Key* best;                   // [images, N]: of the candidates that are left
+  Key* best;                   // [images, N]: no candidate that is left has a lower key
+  Score* runner_up;            // [images, N]: no class but the best scores higher
   SoftmaxTerms<Score>* terms;  // [images, N], only for a softmax
 
   DETOPS_INLINE bool softmax() const { return problem.activation == Activation::kSoftmax; }
@@ -48,10 +49,19 @@ struct ScoreTable {
     return softmax() ? terms[slot(image, anchor)] : SoftmaxTerms<Score>{};
   }
 
-  DETOPS_DEVICE Key key(uint32_t anchor, int label, Score raw, SoftmaxTerms<Score> row) const {
-    const Score score = activate(problem.activation, raw, row.peak, row.total);
-    const bool passes = label != problem.background && score >= Score(problem.score_threshold);
+  DETOPS_DEVICE Key key_of_score(uint32_t anchor, int label, Score score) const {
+    const bool passes = score >= Score(problem.score_threshold);
     return passes ? rank_key(score, anchor * problem.num_classes + label) : kNoKey<Key>;
+  }
+
+  DETOPS_DEVICE Key key(uint32_t anchor, int label, Score raw, SoftmaxTerms<Score> row) const {
+    if (label == problem.background || label >= problem.num_classes) return kNoKey<Key>;
+    return key_of_score(anchor, label, activate(problem.activation, raw, row.peak, row.total));
+  }
+
+  // Of the anchor's candidates, only the best can have a lower key. It must have had one.
+  DETOPS_DEVICE Key runner_up_key(int64_t image, uint32_t anchor) const {
+    return key_of_score(anchor, 0, runner_up[slot(image, anchor)]);
   }
 
   // The anchor must have had a candidate, or its terms mean nothing.
@@ -62,67 +72,97 @@ struct ScoreTable {
     return key(anchor, label, raw, terms_of(image, anchor));
   }
 
-  template <int kLanes>
-  DETOPS_DEVICE ClassRow<Score, kLanes> row(int64_t image, int64_t anchor) const {
-    return {problem.scores, offset(problem.scores, image, anchor),
-            static_cast<int>(problem.num_classes), true};
+  // Calls `visit(label, key)` on the candidates of one of the anchor's kLanes lanes.
+  template <int kLanes, class Visit>
+  DETOPS_DEVICE void for_each_candidate(int64_t image, uint32_t anchor, SoftmaxTerms<Score> terms,
+                                        Visit visit) const {
+    constexpr int kHeld = 8;  // each has its own copy of the activations' code
+    ClassRow<Score, kLanes, kHeld> row(problem.scores, offset(problem.scores, image, anchor),
+                                       problem.num_classes, true);
+    row.scan([&](int label, Score raw) {
+      const Key candidate = key(anchor, label, raw, terms);
+      if (candidate != kNoKey<Key>) visit(label, candidate);
+    });
   }
 };
 
-// kRowLanes adjacent lanes own one anchor of image y. Most anchors are read once: they stop as soon
-// as a bound shows that no class reaches the threshold.
-template <class Score>
+// kLanes adjacent lanes own one anchor of image y. Most anchors stop as soon as a bound shows that
+// no class reaches the threshold, and most others activate only their two highest scores.
+template <class Score, int kLanes>
 DETOPS_KERNEL(kRowThreads)
 void score_anchors(ScoreTable<Score> table) {
   using Key = RankKey<Score>;
   const DetectionProblem& problem = table.problem;
-  const int64_t image = blockIdx.y, anchor = grid_thread() / kRowLanes;
+  const int64_t image = blockIdx.y, anchor = grid_thread() / kLanes;
   const View& mask = problem.anchor_mask;
+  const int background = problem.background;
   const bool exists = anchor < problem.num_anchors;
-  ClassRow<Score> row = table.template row<kRowLanes>(image, anchor);
-  row.wanted = exists && (!mask || mask.as<uint8_t>()[table.offset(mask, image, anchor)]);
+  ClassRow<Score, kLanes> row(
+      problem.scores, table.offset(problem.scores, image, anchor), problem.num_classes,
+      exists && (!mask || mask.as<uint8_t>()[table.offset(mask, image, anchor)]));
 
   Score highest = -kInfinity<Score>;
-  SoftmaxTerms<Score> terms = {-kInfinity<Score>, 1};
-  row.scan([&](int, int label, Score raw) {
-    terms.peak = max(terms.peak, raw);
-    if (label != problem.background) highest = max(highest, raw);
+  row.scan([&](int label, Score raw) {
+    if (label != background) highest = max(highest, raw);
   });
-  highest = warp_reduce<kRowLanes>(highest, Max{});
-  const auto may_pass = [&] {
-    return activation_bound(problem.activation, highest, terms.peak, terms.total) >=
-           Score(problem.score_threshold);
+  highest = warp_reduce<kLanes>(highest, Max{});
+  SoftmaxTerms<Score> terms = {highest, 1};
+  const auto bound = [&](Score raw) {
+    return activation_bound(problem.activation, raw, terms.peak, terms.total);
   };
 
   if (table.softmax()) {
-    terms.peak = warp_reduce<kRowLanes>(terms.peak, Max{});
-    row.wanted &= may_pass();  // the total is at least 1
+    if (row.wanted && background >= 0) terms.peak = max(highest, row.at(background));
+    row.wanted &= bound(highest) >= Score(problem.score_threshold);  // the total is at least 1
     terms.total = row.sum([&](int, Score raw) { return exp(raw - terms.peak); });
   }
-  row.wanted &= may_pass();
+  const Score highest_bound = bound(highest);
+  row.wanted &= highest_bound >= Score(problem.score_threshold);
 
-  // Distinct logits can activate to one score, so the classes are compared after activation.
+  int top_label = INT32_MAX, ties = 0;
+  Score second = -kInfinity<Score>;
+  row.scan([&](int label, Score raw) {
+    const bool is_top = (raw == highest) & (label != background);
+    top_label = is_top ? min(top_label, label) : top_label;
+    ties += is_top;
+    second = raw < highest ? max(second, raw) : second;
+  });
+  top_label = warp_reduce<kLanes>(top_label, Min{});
+  ties = warp_reduce<kLanes>(ties, Sum{});
+  const Score second_bound = bound(warp_reduce<kLanes>(second, Max{}));
+
+  // Distinct logits can activate to one score, and then the lowest label of all is the best.
   Key best = kNoKey<Key>;
-  row.scan(
-      [&](int, int label, Score raw) { best = min(best, table.key(anchor, label, raw, terms)); });
-  best = warp_reduce<kRowLanes>(best, Min{});
+  const Score top_score = activate(problem.activation, highest, terms.peak, terms.total);
+  if (row.wanted && second_bound < top_score) {
+    best = table.key_of_score(anchor, top_label, top_score);
+  } else if (row.wanted) {
+    table.template for_each_candidate<kLanes>(image, anchor, terms,
+                                              [&](int, Key key) { best = min(best, key); });
+  }
+  best = warp_reduce<kLanes>(best, Min{});
 
-  if (!exists || threadIdx.x % kRowLanes) return;
-  table.best[table.slot(image, anchor)] = best;
-  if (table.softmax()) table.terms[table.slot(image, anchor)] = terms;
+  if (!exists || threadIdx.x % kLanes) return;
+  const int64_t slot = table.slot(image, anchor);
+  table.best[slot] = best;
+  table.runner_up[slot] = ties > 1 ? highest_bound : second_bound;
+  if (table.softmax()) table.terms[slot] = terms;
 }
 
 template <class Score>
 ScoreTable<Score> make_score_table(Context& context, const DetectionProblem& problem,
                                    int64_t first_image, int64_t images) {
-  ScoreTable<Score> table = {problem, first_image, nullptr, nullptr};
+  ScoreTable<Score> table = {problem, first_image, nullptr, nullptr, nullptr};
   const int64_t anchors = problem.num_anchors;
   context.carve([&](Workspace& workspace) {
     table.best = workspace.take<RankKey<Score>>(images * anchors);
+    table.runner_up = workspace.take<Score>(images * anchors);
     table.terms = workspace.take<SoftmaxTerms<Score>>(table.softmax() ? images * anchors : 0);
   });
-  launch(context, score_anchors<Score>, {ceil_div(anchors * kRowLanes, kRowThreads), images},
-         kRowThreads, table);
+  with_row_lanes(problem.scores, problem.num_classes, [&](auto lanes) {
+    launch(context, score_anchors<Score, decltype(lanes)::value>,
+           {ceil_div(anchors * lanes, kRowThreads), images}, kRowThreads, table);
+  });
   return table;
 }
 

@@ -1,8 +1,9 @@
 // detection_output as one walk in rank order that stops at K rows, with one block per image.
 //
-// The block opens the 512 anchors with the best keys. No other anchor has a candidate before the
-// last of those keys, so the candidates up to it are the next stretch of the whole ranking. They
-// are sorted, decoded and suppressed a tile at a time, and then more anchors are opened.
+// The block opens up to 512 anchors, those with the best keys. No other anchor has a candidate
+// before the last of those keys, so the candidates up to it are the next stretch of the whole
+// ranking. They are sorted, decoded and suppressed a tile at a time, and then more anchors are
+// opened.
 #pragma once
 
 #include "cuda/block/select.cuh"
@@ -41,14 +42,19 @@ class Contender {
 
   DETOPS_DEVICE bool alive() const { return !self_.dropped && !(highest_ > threshold_); }
 
-  DETOPS_DEVICE void meet(const Candidate<S>& survivor) {
-    if (survivor.label != self_.label) return;
-    if (may_intersect(survivor.box, self_.box) || threshold_ < 0) {
-      highest_ = max(highest_, iou(survivor.box, self_.box));
-    }
-    if (adapts_) {
-      exact_threshold_ = decayed_threshold(exact_threshold_, eta_);
-      threshold_ = iou_threshold_as<S>(exact_threshold_);
+  // Which of 32 candidates would matter to this one, if they survived.
+  DETOPS_DEVICE uint32_t nearby(const Candidate<S>* others) const {
+    return alive() ? nearby_bits(others, self_, adapts_ || threshold_ < 0) : 0;
+  }
+
+  // `lanes` picks nearby survivors. Their order makes no difference.
+  DETOPS_DEVICE void meet(const Candidate<S>* others, uint32_t lanes) {
+    for (; lanes && alive(); lanes &= lanes - 1) {
+      highest_ = max(highest_, iou(others[lowest_lane(lanes)].box, self_.box));
+      if (adapts_) {
+        exact_threshold_ = decayed_threshold(exact_threshold_, eta_);
+        threshold_ = iou_threshold_as<S>(exact_threshold_);
+      }
     }
   }
 
@@ -93,11 +99,13 @@ class ImageWalk {
   }
 
  private:
+  static constexpr int kLanes = 8;
+
   struct Shared {
     Candidate<S> boxes[kDetectionTile];
     Key keys[kDetectionTile];
     uint32_t kept_lanes[kDetectionTile / kWarpSize];
-    uint32_t num_selected, num_listed;
+    uint32_t num_selected, num_listed, num_crowded;
   };
 
   struct Selection {
@@ -124,8 +132,8 @@ class ImageWalk {
         }
       }
     };
-    if (threadIdx.x == 0) shared().num_selected = shared().num_listed = 0;
-    const Key cut = block_select<Key>(kDetectionTile, for_each_key);
+    if (threadIdx.x == 0) shared().num_selected = shared().num_listed = shared().num_crowded = 0;
+    const Key cut = block_select<Key>(kDetectionTile, kDetectionTile / 4, for_each_key);
     for_each_key([&](Key key) {
       if (key <= cut) shared().keys[atomic_add(&shared().num_selected, 1)] = key;
     });
@@ -133,30 +141,51 @@ class ImageWalk {
     return {static_cast<int>(shared().num_selected), cut};
   }
 
+  DETOPS_DEVICE void list(Key key) const { list_[atomic_add(&shared().num_listed, 1)] = key; }
+
+  // kLanes lanes read the anchor of `first`, unless that is kNoKey. The whole warp must make the
+  // call. Candidates that can no longer matter are forgotten.
+  DETOPS_DEVICE void list_between(Key first, Key cut) const {
+    const uint32_t anchor = table_.anchor_of(key_index(first));
+    Key next = kNoKey<Key>;
+    if (first != kNoKey<Key>) {
+      const int level = problem_.level_of(anchor);
+      table_.template for_each_candidate<kLanes>(
+          image_, anchor, table_.terms_of(image_, anchor), [&](int label, Key key) {
+            if (key < first || key >= next || !writer_.quotas().matters(level, label)) return;
+            if (key <= cut) {
+              list(key);
+            } else {
+              next = key;
+            }
+          });
+    }
+    next = warp_reduce<kLanes>(next, Min{});
+    if (first != kNoKey<Key> && threadIdx.x % kLanes == 0) best_[anchor] = next;
+  }
+
   // Lists the selected anchors' candidates up to the cut, and returns their number. Each anchor's
-  // best key moves past the cut. Candidates that can no longer matter are forgotten.
+  // best key moves past the cut.
   DETOPS_DEVICE uint32_t open(const Selection& anchors) {
-    if (static_cast<int>(threadIdx.x) < anchors.size) {
-      const Key first = shared().keys[threadIdx.x];
+    Key* crowded = shared().keys;  // anchors that may have several, and whose scores must be read
+    const Key first =
+        static_cast<int>(threadIdx.x) < anchors.size ? crowded[threadIdx.x] : kNoKey<Key>;
+    __syncthreads();
+    if (first != kNoKey<Key>) {
       const uint32_t anchor = table_.anchor_of(key_index(first));
-      const auto list = [&](Key key) { list_[atomic_add(&shared().num_listed, 1)] = key; };
-      Key next = kNoKey<Key>;
-      if (problem_.multi_label) {
-        const int level = problem_.level_of(anchor);
-        const SoftmaxTerms<Score> terms = table_.terms_of(image_, anchor);
-        table_.template row<1>(image_, anchor).scan([&](int, int label, Score raw) {
-          const Key key = table_.key(anchor, label, raw, terms);
-          if (key < first || key == kNoKey<Key> || !writer_.quotas().matters(level, label)) return;
-          if (key <= anchors.cut) {
-            list(key);
-          } else {
-            next = min(next, key);
-          }
-        });
-      } else {
+      const Key next = problem_.multi_label ? table_.runner_up_key(image_, anchor) : kNoKey<Key>;
+      if (next == kNoKey<Key> || next > anchors.cut) {
         list(first);
+        best_[anchor] = next;
+      } else {
+        crowded[atomic_add(&shared().num_crowded, 1)] = first;
       }
-      best_[anchor] = next;
+    }
+    __syncthreads();
+    const int count = shared().num_crowded;
+    for (int i = warp_id() * kWarpSize / kLanes; i < count; i += kDetectionTile / kLanes) {
+      const int mine = i + lane_id() / kLanes;
+      list_between(mine < count ? crowded[mine] : kNoKey<Key>, anchors.cut);
     }
     __syncthreads();
     const uint32_t listed = shared().num_listed;
@@ -202,33 +231,39 @@ class ImageWalk {
       const int count = min<int64_t>(num_kept_ - first, kDetectionTile);
       if (first + threadIdx.x < num_kept_) boxes[threadIdx.x] = kept_[first + threadIdx.x];
       __syncthreads();
-      for (int i = 0; i < count && contender.alive(); ++i) contender.meet(boxes[i]);
+      for (int i = 0; i < count; i += kWarpSize) {
+        contender.meet(&boxes[i], contender.nearby(&boxes[i]) & first_lanes(count - i));
+      }
       __syncthreads();
     }
   }
 
-  // One warp after another keeps its first live box until none is left, and the later warps meet
-  // its survivors. Only survivors are ever compared with, and there are about K of them in all.
+  // Returns the warp's survivors. In each round, a lane that waits for no earlier one is decided.
+  static DETOPS_DEVICE uint32_t resolve_warp(Contender<S>& contender, const Candidate<S>* boxes,
+                                             uint32_t awaited) {
+    while (ballot(awaited && contender.alive())) {
+      const uint32_t alive = ballot(contender.alive()), kept = alive & ballot(!awaited);
+      contender.meet(boxes, awaited & kept);
+      awaited &= alive & ~kept;
+    }
+    return ballot(contender.alive());
+  }
+
+  // One warp after another finds its survivors, and the later warps meet them.
   DETOPS_DEVICE bool resolve(Contender<S>& contender, int size) const {
     int64_t wanted = problem_.max_per_class == kNoLimit ? writer_.rows_left() : kNoLimit;
     int warp = 0;
     for (; warp * kWarpSize < size && wanted > 0; ++warp) {
       const Candidate<S>* boxes = &shared().boxes[warp * kWarpSize];
+      const uint32_t nearby = warp_id() >= warp ? contender.nearby(boxes) : 0;
       if (warp == warp_id()) {
-        uint32_t kept = 0;
-        while (const uint32_t undecided = ballot(contender.alive()) & ~kept) {
-          const int lane = lowest_lane(undecided);
-          kept |= 1u << lane;
-          if (lane_id() > lane) contender.meet(boxes[lane]);
-        }
+        const uint32_t kept = resolve_warp(contender, boxes, nearby & lanes_below());
         if (lane_id() == 0) shared().kept_lanes[warp] = kept;
       }
       __syncthreads();
-      uint32_t kept = shared().kept_lanes[warp];
+      const uint32_t kept = shared().kept_lanes[warp];
       wanted -= __popc(kept);
-      for (; warp_id() > warp && kept && contender.alive(); kept &= kept - 1) {
-        contender.meet(boxes[lowest_lane(kept)]);
-      }
+      if (warp_id() > warp) contender.meet(boxes, nearby & kept);
     }
     return warp_id() < warp && contender.alive();
   }

@@ -25,30 +25,28 @@ struct Negatives {
   }
 };
 
-// kRowLanes adjacent lanes own one anchor, and add in the order of kSoftmaxSums.
-template <class S>
+// kLanes adjacent lanes own one anchor, and add in the order of kSoftmaxSums.
+template <class S, int kLanes>
 DETOPS_KERNEL(kRowThreads)
 void rank_negatives(Negatives<S> negatives) {
   const MultiboxTargetProblem& problem = negatives.problem;
-  const uint32_t i = grid_thread() / kRowLanes, anchors = problem.num_anchors;
+  const uint32_t i = grid_thread() / kLanes, anchors = problem.num_anchors;
   const bool exists = i < problem.num_images * anchors;
-  const View& logits = problem.cls_logits;
-  const ClassRow<S> row = {logits, exists ? problem.logits_offset(i / anchors, i % anchors) : 0,
-                           static_cast<int>(problem.num_classes),
-                           exists && problem.matched_gt[i] == kNegative};
+  ClassRow<S, kLanes> row(problem.cls_logits,
+                          exists ? problem.logits_offset(i / anchors, i % anchors) : 0,
+                          problem.num_classes, exists && problem.matched_gt[i] == kNegative);
   const int background = problem.background;
 
   S largest = -kInfinity<S>;
-  row.scan([&](int, int label, S logit) {
+  row.scan([&](int label, S logit) {
     if (label != background) largest = max(largest, logit);
   });
-  const S shift = logit_shift(warp_reduce<kRowLanes>(largest, Max{}));
+  const S shift = logit_shift(warp_reduce<kLanes>(largest, Max{}));
   const S sum =
       row.sum([&](int label, S logit) { return label == background ? 0 : exp(logit - shift); });
 
-  if (!exists || threadIdx.x % kRowLanes) return;
-  const S background_logit = logits.at<S>(row.offset + background * logits.stride[2]);
-  negatives.ranks[i] = row.wanted ? rank_bits(hardness_from_sum(sum, shift, background_logit))
+  if (!exists || threadIdx.x % kLanes) return;
+  negatives.ranks[i] = row.wanted ? rank_bits(hardness_from_sum(sum, shift, row.at(background)))
                                   : Negatives<S>::kNoCandidate;
 }
 
@@ -68,7 +66,7 @@ void cut_negatives(Negatives<S> negatives) {
       if (ranks[i] != Negatives<S>::kNoCandidate) visit(Negatives<S>::key(ranks[i], i));
     }
   };
-  const Key end = keep ? min(block_select<Key>(keep, for_each_key), ~Key{1}) + 1 : 0;
+  const Key end = keep ? min(block_select<Key>(keep, 0, for_each_key), ~Key{1}) + 1 : 0;
   if (threadIdx.x == 0) negatives.ends[image] = end;
 }
 
@@ -96,8 +94,10 @@ void mine_negatives(Context& context, const MultiboxTargetProblem& problem) {
     negatives.ranks = workspace.take<BitsOf<S>>(count);
     negatives.ends = workspace.take<RankKey<S>>(problem.num_images);
   });
-  launch(context, rank_negatives<S>, ceil_div(count * kRowLanes, kRowThreads), kRowThreads,
-         negatives);
+  with_row_lanes(problem.cls_logits, problem.num_classes, [&](auto lanes) {
+    launch(context, rank_negatives<S, decltype(lanes)::value>, ceil_div(count * lanes, kRowThreads),
+           kRowThreads, negatives);
+  });
   launch(context, cut_negatives<S>, problem.num_images, kCutThreads, negatives);
   for_each(context, count, IgnoreEasyNegatives<S>{negatives});
 }

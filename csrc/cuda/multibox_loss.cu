@@ -12,11 +12,12 @@ using Problem = MultiboxLossProblem;
 
 constexpr int kThreads = kRowThreads;
 
-// A block owns `rows` adjacent anchors of the batch: one per thread, unless there are many classes.
-int rows_per_block(const Problem& problem) {
-  constexpr int64_t kLogitsPerBlock = 1 << 14;
-  const int fewest = problem.is_backward() ? 1 : kThreads / kRowLanes;  // that keep all lanes busy
-  return clamp<int64_t>(kLogitsPerBlock / max<int64_t>(problem.num_classes, 1), fewest, kThreads);
+// A block owns `rows` adjacent anchors of the batch: a multiple of `step`, and up to one per
+// thread.
+int rows_per_block(const Problem& problem, int step) {
+  constexpr int64_t kLogitsPerBlock = 1 << 13;
+  const int64_t rows = ceil_div(kLogitsPerBlock, max<int64_t>(problem.num_classes, 1));
+  return min<int64_t>(round_up(rows, step), kThreads);
 }
 
 // Anchor `row` of the batch, which has at most 2^28.
@@ -56,8 +57,8 @@ struct CountedRows {
   uint32_t rows[kThreads];
 };
 
-// The block lists its anchors that count, as mining leaves few, and gives each kRowLanes lanes.
-template <class S>
+// The block lists its anchors that count, as mining leaves few, and gives each kLanes lanes.
+template <class S, int kLanes>
 DETOPS_KERNEL(kThreads)
 void sum_losses(Problem problem, int rows, LossSums* parts) {
   auto& counted = block_shared<CountedRows>().rows;
@@ -78,21 +79,20 @@ void sum_losses(Problem problem, int rows, LossSums* parts) {
   __syncthreads();
 
   const View& logits = problem.cls_logits;
-  for (int first = warp_id() * kWarpSize / kRowLanes; first < place.total;
-       first += kThreads / kRowLanes) {
-    const int i = first + lane_id() / kRowLanes;
+  for (int first = warp_id() * kWarpSize / kLanes; first < place.total;
+       first += kThreads / kLanes) {
+    const int i = first + lane_id() / kLanes;
     const Anchor anchor(problem, counted[min(i, place.total - 1)]);
-    const ClassRow<S> row = {logits, anchor.offset(logits), static_cast<int>(problem.num_classes),
-                             i < place.total};
-    const int label = anchor.label(problem);
+    ClassRow<S, kLanes> row(logits, anchor.offset(logits), problem.num_classes, i < place.total);
     S largest = -kInfinity<S>;
-    row.scan([&](int, int, S logit) { largest = max(largest, logit); });
-    const S shift = logit_shift(warp_reduce<kRowLanes>(largest, Max{}));
+    row.scan([&](int, S logit) { largest = max(largest, logit); });
+    const S labelled = row.at(anchor.label(problem));
+    const S shift = logit_shift(warp_reduce<kLanes>(largest, Max{}));
     const S sum = row.sum([&](int, S logit) { return quick_exp(logit - shift); });
-    if (!row.wanted || threadIdx.x % kRowLanes) continue;
+    if (!row.wanted || threadIdx.x % kLanes) continue;
     anchor.term<S>(problem, 0) = shift;
     anchor.term<S>(problem, 1) = sum;
-    sums.cls += hardness_from_sum(sum, shift, logits.at<S>(row.offset + label * logits.stride[2]));
+    sums.cls += hardness_from_sum(sum, shift, labelled);
   }
   sums = sum_for_first_thread(sums);
   if (threadIdx.x == 0) parts[blockIdx.x] = sums;
@@ -118,6 +118,19 @@ DETOPS_KERNEL(kThreads)
 void weigh_losses(Problem problem, LossWeights* weights) {
   const double positives = positives_for_first_thread(problem);
   if (threadIdx.x == 0) *weights = problem.weights(positives);
+}
+
+// Calls `function` with a view of the same data, without strides, whose dtype the compiler knows.
+// Choosing the type outside a loop lets its loads wait for memory together.
+template <class Score, class Function>
+DETOPS_DEVICE void with_known_type(const View& scores, Function function) {
+  if (sizeof(Score) == 8 || scores.dtype == DType::kFloat32) {
+    function(View{scores.data, kDTypeOf<Score>});
+  } else if (scores.dtype == DType::kFloat16) {
+    function(View{scores.data, DType::kFloat16});
+  } else {
+    function(View{scores.data, DType::kBFloat16});
+  }
 }
 
 template <class S>
@@ -158,7 +171,7 @@ void write_gradients(Problem problem, int rows, const LossWeights* weights) {
   if (!problem.cls_grad || classes == 0) return;
 
   with_known_type<S>(logits, [&](const View& typed) {
-    constexpr int kLoads = 4;  // that wait for memory together
+    constexpr int kLoads = 8;  // that wait for memory together
     const int row_step = kThreads / classes, column_step = kThreads % classes;
     int row = threadIdx.x / classes, column = threadIdx.x % classes;
     for (int64_t at = first_row * classes + threadIdx.x; row < count; at += kLoads * kThreads) {
@@ -193,25 +206,35 @@ void write_gradients(Problem problem, int rows, const LossWeights* weights) {
   });
 }
 
+template <class S, int kLanes>
+void forward(const Problem& problem, Context& context) {
+  const int rows = rows_per_block(problem, kThreads / kLanes);
+  const int64_t blocks = ceil_div(problem.num_images * problem.num_anchors, rows);
+  LossSums* parts;
+  context.carve([&](Workspace& workspace) { parts = workspace.take<LossSums>(blocks); });
+  launch(context, sum_losses<S, kLanes>, blocks, kThreads, problem, rows, parts);
+  launch(context, finish_losses, 1, kThreads, problem, parts, blocks);
+}
+
+template <class S>
+void backward(const Problem& problem, Context& context) {
+  const int rows = rows_per_block(problem, 1);
+  const int64_t blocks = ceil_div(problem.num_images * problem.num_anchors, rows);
+  LossWeights* weights;
+  context.carve([&](Workspace& workspace) { weights = workspace.take<LossWeights>(1); });
+  launch(context, weigh_losses, 1, kThreads, problem, weights);
+  launch(context, write_gradients<S>, blocks, kThreads, problem, rows, weights);
+}
+
 }  // namespace
 
 template <>
 void solve(const Problem& problem, Context& context) {
-  const int rows = rows_per_block(problem);
-  const int64_t blocks = ceil_div(problem.num_images * problem.num_anchors, rows);
   with_compute_type(problem.cls_logits.dtype, [&](auto zero) {
     using S = decltype(zero);
-    if (problem.is_backward()) {
-      LossWeights* weights;
-      context.carve([&](Workspace& workspace) { weights = workspace.take<LossWeights>(1); });
-      launch(context, weigh_losses, 1, kThreads, problem, weights);
-      launch(context, write_gradients<S>, blocks, kThreads, problem, rows, weights);
-    } else {
-      LossSums* parts;
-      context.carve([&](Workspace& workspace) { parts = workspace.take<LossSums>(blocks); });
-      launch(context, sum_losses<S>, blocks, kThreads, problem, rows, parts);
-      launch(context, finish_losses, 1, kThreads, problem, parts, blocks);
-    }
+    if (problem.is_backward()) return backward<S>(problem, context);
+    with_row_lanes(problem.cls_logits, problem.num_classes,
+                   [&](auto lanes) { forward<S, decltype(lanes)::value>(problem, context); });
   });
 }
 

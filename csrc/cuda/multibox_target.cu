@@ -9,50 +9,47 @@ namespace {
 
 constexpr int kTileWarps = 8, kTileThreads = kTileWarps * kWarpSize;
 
+// The whole warp must make the call.
+DETOPS_DEVICE void write_envelope(const AnchorTiles& tiles, uint32_t i) {
+  const uint32_t anchor = i % tiles.count * kWarpSize + lane_id();
+  const Envelope<float> envelope =
+      warp_reduce(envelope_of(tiles.anchor(i / tiles.count,
+                                           min<uint32_t>(anchor, tiles.problem.num_anchors - 1))),
+                  [](const Envelope<float>& a, const Envelope<float>& b) { return merge(a, b); });
+  if (lane_id() == 0) tiles.envelopes[i] = envelope;
+}
+
+// No IoU is below 0, so anchor 0 is claimed until a better one is found, if 0 can be forced.
+DETOPS_DEVICE void write_target(const AnchorTiles& tiles, uint32_t i) {
+  const MultiboxTargetProblem& problem = tiles.problem;
+  const uint32_t rows = problem.num_gt, image = i / rows, row = i % rows;
+  const int64_t label = problem.gt_label(image, row);
+  DETOPS_DEVICE_ASSERT(label < 0 || label != problem.background,
+                       "multibox_target: gt_labels must differ from background");
+  tiles.targets[i] = {for_matching(problem.gt_box(image, row)), label >= 0};
+  const bool claims = label >= 0 && problem.rules.force != Force::kNone;
+  tiles.claims[i] = claims ? min(tiles.no_claim(), rank_key(0.f, 0)) : tiles.no_claim();
+}
+
 // Three small jobs in one launch, each for as many items as it has.
-struct PrepareTiles {
-  AnchorTiles tiles;
-  int64_t num_envelopes, num_targets;
-
-  DETOPS_DEVICE void operator()(uint32_t i) const {
-    if (i < tiles.problem.num_images) tiles.problem.num_pos[i] = 0;
-    if (i < num_envelopes) write_envelope(i);
-    if (i < num_targets) write_target(i);
-  }
-
-  DETOPS_DEVICE void write_envelope(uint32_t i) const {
-    const uint32_t image = i / tiles.count, first = i % tiles.count * kWarpSize;
-    const uint32_t end = min<uint32_t>(first + kWarpSize, tiles.problem.num_anchors);
-    Envelope<float> envelope = envelope_of(tiles.anchor(image, first));
-    for (uint32_t anchor = first + 1; anchor < end; ++anchor) {
-      envelope = merge(envelope, envelope_of(tiles.anchor(image, anchor)));
-    }
-    tiles.envelopes[i] = envelope;
-  }
-
-  // No IoU is below 0, so anchor 0 is claimed until a better one is found, if 0 can be forced.
-  DETOPS_DEVICE void write_target(uint32_t i) const {
-    const MultiboxTargetProblem& problem = tiles.problem;
-    const uint32_t rows = problem.num_gt, image = i / rows, row = i % rows;
-    const int64_t label = problem.gt_label(image, row);
-    DETOPS_DEVICE_ASSERT(label < 0 || label != problem.background,
-                         "multibox_target: gt_labels must differ from background");
-    tiles.targets[i] = {for_matching(problem.gt_box(image, row)), label >= 0};
-    const bool claims = label >= 0 && problem.rules.force != Force::kNone;
-    tiles.claims[i] = claims ? min(tiles.no_claim(), rank_key(0.f, 0)) : tiles.no_claim();
-  }
-};
+DETOPS_KERNEL(kTileThreads)
+void prepare_tiles(AnchorTiles tiles, int64_t num_envelopes, int64_t num_targets) {
+  const int64_t i = grid_thread();
+  if (i / kWarpSize < num_envelopes) write_envelope(tiles, i / kWarpSize);
+  if (i < num_targets) write_target(tiles, i);
+  if (i < tiles.problem.num_images) tiles.problem.num_pos[i] = 0;
+}
 
 // A warp owns a tile. Claims only improve, so reading one too early merely costs work.
 DETOPS_KERNEL(kTileThreads)
 void claim_anchors(AnchorTiles tiles) {
   const WarpTile own(tiles);
-  if (own.image >= tiles.problem.num_images) return;
+  if (own.tile >= tiles.count) return;
   uint64_t* claims = tiles.claims + own.image * tiles.problem.num_gt;
   own.for_each_target(
       tiles,
       [&](int row, float ceiling) {
-        return best_possible_key(ceiling, own.tile) < atomic_load(&claims[row]);
+        return ceiling > 0 && best_possible_key(ceiling, own.tile) < atomic_load(&claims[row]);
       },
       [&](int row, float overlap) {
         const uint64_t best = warp_reduce(rank_key(overlap, own.index), Min{});
@@ -105,7 +102,7 @@ DETOPS_KERNEL(kTileThreads)
 void assign_anchors(AnchorTiles tiles) {
   const MultiboxTargetProblem& problem = tiles.problem;
   const WarpTile own(tiles);
-  if (own.image >= problem.num_images) return;
+  if (own.tile >= tiles.count) return;
   const int row = assigned_row(tiles, own);
   const int positives = __popc(ballot(row >= 0 && !own.repeats()));
   if (lane_id() == 0 && positives) atomic_add(&problem.num_pos[own.image], positives);
@@ -139,7 +136,9 @@ void solve(const MultiboxTargetProblem& problem, Context& context) {
     tiles.targets = workspace.take<Target>(targets);
     tiles.claims = workspace.take<uint64_t>(targets);
   });
-  for_each(context, max(images, max(envelopes, targets)), PrepareTiles{tiles, envelopes, targets});
+  const int64_t threads = max(images, max(envelopes * kWarpSize, targets));
+  launch(context, prepare_tiles, ceil_div(threads, kTileThreads), kTileThreads, tiles, envelopes,
+         targets);
   if (count == 0) return;
 
   const int64_t blocks = ceil_div(images * count, kTileWarps);

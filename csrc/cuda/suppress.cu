@@ -2,6 +2,7 @@
 // earlier window's survivor suppresses, compare the rest in pairs, and resolve. A candidate depends
 // only on better survivors, so this equals the sequential walk.
 #include "cuda/block/resolve.cuh"
+#include "cuda/block/scan.cuh"
 #include "cuda/kept_tree.cuh"
 #include "cuda/suppress.cuh"
 
@@ -41,9 +42,9 @@ struct Window {
   }
 };
 
-template <class S>
+template <class S, int kSize = kTile>
 struct Tile {
-  Candidate<S> of_thread[kTile];
+  Candidate<S> of_thread[kSize];
 };
 
 // A block owns tile x of the window of image z, and every gridDim.y-th tile of the survivors.
@@ -63,10 +64,10 @@ void drop_by_scan(Window<S> window) {
   bool dropped = false;
   for (int64_t first = blockIdx.y * kTile; first < num_kept; first += gridDim.y * kTile) {
     const int count = min<int64_t>(num_kept - first, kTile);
-    if (first + threadIdx.x < num_kept) tile[threadIdx.x] = kept[first + threadIdx.x];
+    tile[threadIdx.x] = kept[min<int64_t>(first + threadIdx.x, num_kept - 1)];
     __syncthreads();
-    for (int j = 0; j < count && !dropped; ++j) {
-      dropped = suppresses(tile[j], mine, window.threshold);
+    for (int j = 0; j < count && !dropped; j += kWarpSize) {
+      dropped = rival_bits(&tile[j], count - j, mine, window.threshold);
     }
     __syncthreads();
   }
@@ -85,27 +86,25 @@ void drop_by_search(Window<S> window, KeptTree<S> tree) {
   if (tree.any_suppresses(image, mine, window.threshold) && lane_id() == 0) stored.dropped = true;
 }
 
-// A block compares tile x of the window of image z with the tile y, unless that ranks after it.
+// A block compares tile x of the window of image z with the 32 candidates of word y, unless those
+// rank after it.
 template <class S>
 DETOPS_KERNEL(kTile)
 void compare_pairs(Window<S> window) {
   const int64_t image = blockIdx.z;
-  if (blockIdx.y > blockIdx.x || window.is_needless(image)) return;
-  auto& tile = block_shared<Tile<S>>().of_thread;
+  const int i = grid_thread(), first = blockIdx.y * kWarpSize;
+  if (blockIdx.y * kWarpSize / kTile > blockIdx.x || window.is_needless(image)) return;
+  auto& better = block_shared<Tile<S, kWarpSize>>().of_thread;
   const Candidate<S>* candidates = window.candidates(image);
-  const int i = grid_thread(), first = blockIdx.y * kTile;
-  tile[threadIdx.x] = candidates[min<int>(first + threadIdx.x, window.size - 1)];
+  const Candidate<S> mine = candidates[min(i, window.size - 1)];
+  if (warp_id() == 0) better[lane_id()] = candidates[min(first + lane_id(), window.size - 1)];
   __syncthreads();
 
-  if (i >= window.size || candidates[i].dropped) return;
-  const Candidate<S> mine = candidates[i];
-  for (int j = first; j < first + kTile && j <= i; j += kWarpSize) {
-    window.rivals(image, j / kWarpSize, i) =
-        rival_bits(&tile[j - first], i - j, mine, window.threshold);
-  }
+  if (i < first || i >= window.size || mine.dropped) return;
+  window.rivals(image, blockIdx.y, i) = rival_bits(better, i - first, mine, window.threshold);
 }
 
-struct KeptBits {
+struct alignas(16) KeptBits {
   uint32_t word[kWindow / kWarpSize];
 };
 
@@ -122,25 +121,23 @@ void resolve_window(Window<S> window, KeptTree<S> tree) {
   int64_t num_kept = window.kept_before(image);
   for (int first = 0; first < window.size && num_kept < job.limit; first += blockDim.x) {
     const int i = first + threadIdx.x, first_word = first / kWarpSize;
-    const int count = min<int>(window.size - first, blockDim.x);
     bool alive = i < window.size && !candidates[i].dropped;
-    if (alive) {
-      uint32_t kept_rivals = 0;
-      for (int w = 0; w < first_word; ++w) kept_rivals |= window.rivals(image, w, i) & kept[w];
-      alive = !kept_rivals;
-    }
     uint32_t rivals[kResolveWarps];
-    DETOPS_UNROLL
-    for (int w = 0; w < kResolveWarps; ++w) {
-      rivals[w] = alive && w <= warp_id() ? window.rivals(image, first_word + w, i) : 0;
+    for (int word = 0;; word += kResolveWarps) {
+      const int count = alive ? i / kWarpSize - word : 0;
+      DETOPS_UNROLL
+      for (int w = 0; w < kResolveWarps; ++w) {
+        rivals[w] = w < count ? window.rivals(image, word + w, i) : 0;
+      }
+      if (word == first_word) break;
+      alive &= !any_is_kept(rivals, &kept[word]);
     }
-    alive = block_resolve(alive, rivals, count, &kept[first_word]);
+    const uint32_t rivals_in_warp = alive ? window.rivals(image, i / kWarpSize, i) : 0;
+    alive = block_resolve(alive, rivals, rivals_in_warp, &kept[first_word]);
 
-    int64_t slot = 0;
-    for (int w = 0; w * kWarpSize < count; ++w) {
-      if (w == warp_id()) slot = num_kept + __popc(kept[first_word + w] & lanes_below());
-      num_kept += __popc(kept[first_word + w]);
-    }
+    const Scanned<int> place = block_count(alive);
+    const int64_t slot = num_kept + place.before;
+    num_kept += place.total;
     if (alive && slot < job.limit) {
       job.kept[image * job.limit + slot] = candidates[i];
       if (tree.height) tree.mark_kept(image, window.start + i);
@@ -174,7 +171,8 @@ void suppress(Context& context, const Suppression<S>& job, double iou_threshold)
       const int64_t slices = min(ceil_div(min(window.start, job.limit), kTile), kMaxKeptSlices);
       launch(context, drop_by_scan<S>, {tiles, slices, job.images}, kTile, window);
     }
-    launch(context, compare_pairs<S>, {tiles, tiles, job.images}, kTile, window);
+    launch(context, compare_pairs<S>, {tiles, ceil_div(window.size, kWarpSize), job.images}, kTile,
+           window);
     launch(context, resolve_window<S>, job.images,
            min<int>(round_up(window.size, kWarpSize), kResolveThreads), window, tree);
   }

@@ -14,13 +14,14 @@ struct DigitCounts {
 };
 
 // Returns a cut such that exactly `wanted` keys are at most the cut, or ~Key{0} if there are no
-// more than that. `wanted` is positive, and the fewer than 2^32 keys are unique RankKeys.
+// more than that. Up to `slack` fewer will do, which saves a digit. `wanted` is above `slack`,
+// and the fewer than 2^32 keys are unique RankKeys.
 //
 // Every thread must make the same call. `for_each_key(visit)` calls `visit(key)` on this thread's
 // share of the keys. It runs once per digit, until one splits the keys exactly: about three times
 // for distinct float scores.
 template <class Key, class ForEachKey>
-DETOPS_DEVICE Key block_select(uint32_t wanted, ForEachKey for_each_key) {
+DETOPS_DEVICE Key block_select(uint32_t wanted, uint32_t slack, ForEachKey for_each_key) {
   constexpr int kKeyBits = sizeof(Key) == 8 ? 64 : 96;
   auto& counts = block_shared<DigitCounts>();
   const int share = ceil_div(kDigits, blockDim.x);
@@ -52,7 +53,9 @@ DETOPS_DEVICE Key block_select(uint32_t wanted, ForEachKey for_each_key) {
     low += Key{counts.cut_digit} << shift;
     high = low + ((Key{1} << shift) - 1);
     wanted -= counts.before_cut;
-    free_bits = counts.at_cut == wanted ? 0 : shift;
+    if (counts.at_cut == wanted) break;
+    if (wanted <= slack) return low - 1;
+    free_bits = shift;
   }
   return high;
 }

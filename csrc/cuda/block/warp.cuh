@@ -15,6 +15,11 @@ DETOPS_DEVICE int warp_id() { return threadIdx.x / kWarpSize; }
 
 DETOPS_DEVICE uint32_t lanes_below() { return (1u << lane_id()) - 1; }
 
+// `count` may lie outside 0 to 32.
+DETOPS_DEVICE uint32_t first_lanes(int count) {
+  return count >= kWarpSize ? kAllLanes : (1u << max(count, 0)) - 1;
+}
+
 DETOPS_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(kAllLanes, predicate); }
 
 // `lanes` must not be empty.
