@@ -27,9 +27,9 @@ def heads(n, num_classes, seed):
     return offsets, logits, scenes.clustered(n, rng)
 
 
-def detection_output(options, seed, dtype=torch.float32):
+def detection_output(options, seed, dtype=torch.float32, shape=(700, 6)):
     options = {"activation": "softmax", "background": 0, "score_threshold": 0.01, **options}
-    return detops.detection_output, [head.to(dtype) for head in heads(700, 6, seed)], options
+    return detops.detection_output, [head.to(dtype) for head in heads(*shape, seed)], options
 
 
 def decode_boxes(seed):
@@ -40,6 +40,16 @@ def decode_boxes(seed):
 def encode_boxes(seed):
     offsets, _, anchors = heads(300, 1, seed)
     return detops.encode_boxes, [anchors + offsets, anchors], {}
+
+
+def coding_backward(seed):
+    offsets, grad, anchors = heads(300, 4, seed)
+    options = [False, "xyxy", "center_size", [0.1, 0.1, 0.2, 0.2], 0.1, [400, 500]]
+    return (
+        torch.ops.torch_detops._coding_backward,
+        [grad, offsets, anchors, None, None, *options],
+        {},
+    )
 
 
 def multibox_target(options, seed, dtype=torch.float32):
@@ -102,8 +112,12 @@ CALLS = {
     "detection_output-float64": partial(
         detection_output, {"max_detections": 600}, dtype=torch.float64
     ),
+    "detection_output-classes": partial(
+        detection_output, {"max_detections": 99}, dtype=torch.float16, shape=(60, 400)
+    ),
     "decode_boxes": decode_boxes,
     "encode_boxes": encode_boxes,
+    "_coding_backward": coding_backward,
     "multibox_target-mining": partial(multibox_target, {"negative_ratio": 3}),
     "multibox_target-double": partial(multibox_target, {"negative_ratio": 3}, dtype=torch.float64),
     "multibox_target-best_anchor": partial(multibox_target, target_scenes.SSD),

@@ -1,7 +1,7 @@
 """The derivatives of box coding, in torch ops: they run, compile and differentiate anywhere.
 
 The formulas work on planes, [..., 4, N], since torch is slow along an axis of two or four.
-The usual case on the CPU goes to a kernel, which differentiates the coder itself.
+The usual case goes to a kernel, which differentiates the coder itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._autograd import is_transformed
 from ._dtypes import compute_dtype
-from ._extension import ops, register
+from ._extension import has_kernels_for, ops, register
 
 # For the boxes or offsets, the anchors and the variances.
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
@@ -21,7 +21,7 @@ Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 def _kernel_suffices(grad: Tensor, for_anchors: bool) -> bool:
     return (
         type(grad) is Tensor  # a compiler does better with ops that it can fuse
-        and grad.is_cpu
+        and has_kernels_for(grad)
         and grad.dim() < 4
         and not (for_anchors or torch.is_grad_enabled() or is_transformed())
     )

@@ -31,7 +31,7 @@ Tensor convert(bool inverse, const Tensor& tensor, const DecodeArguments& argume
     const Input rows = input.rank == 2
                            ? checks.tensor("grad", *grad, Kind::kFloating, {{"N", n}, 4})
                            : checks.tensor("grad", *grad, Kind::kFloating, {{"B", b}, {"N", n}, 4});
-    cpu::run(CodingGradientProblem{problem, rows.broadcast_to(3)}, thread_pool());
+    run(CodingGradientProblem{problem, rows.broadcast_to(3)}, checks.device());
   } else {
     run(problem, checks.device());
   }
@@ -56,7 +56,7 @@ Tensor encode_boxes(const Tensor& boxes, const Tensor& anchors,
                  {anchors, anchor_variances, {}, box_format, coding, variances, {}, {}});
 }
 
-// Private, and for the CPU only: the general gradients are composed of torch's own ops.
+// Private: the general gradients are composed of torch's own ops.
 Tensor coding_backward(const Tensor& grad, const Tensor& input, const Tensor& anchors,
                        const std::optional<Tensor>& anchor_variances,
                        const std::optional<Tensor>& image_hw, bool inverse,
@@ -89,6 +89,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_detops, m) {
 
 DETOPS_REGISTER("decode_boxes", decode_boxes)
 DETOPS_REGISTER("encode_boxes", encode_boxes)
-DETOPS_REGISTER_FOR(CPU, "_coding_backward", coding_backward)
+DETOPS_REGISTER("_coding_backward", coding_backward)
 
 }  // namespace detops::binding

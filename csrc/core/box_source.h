@@ -74,15 +74,16 @@ struct BoxSource {
                   variances_of<S>(image, anchor));
   }
 
+  // Of a [B, N, 4] view.
+  template <class S>
+  static DETOPS_INLINE Box<S> row(const View& view, int64_t image, int64_t anchor) {
+    return view.box_at<S>(image * view.stride[0] + anchor * view.stride[1], view.stride[2]);
+  }
+
  private:
   template <class T>
   static DETOPS_INLINE Box<Dual<T>> with_slopes(const Box<T>& box, T first, T second) {
     return {{box.x1, first}, {box.y1, first}, {box.x2, second}, {box.y2, second}};
-  }
-
-  template <class S>
-  static DETOPS_INLINE Box<S> row(const View& view, int64_t image, int64_t anchor) {
-    return view.box_at<S>(image * view.stride[0] + anchor * view.stride[1], view.stride[2]);
   }
 
   template <class S>

@@ -1,4 +1,4 @@
-// decode_boxes and encode_boxes, with one box per thread.
+// decode_boxes, encode_boxes and their gradients, with one box per thread.
 #include "core/box_source.h"
 #include "cuda/for_each.cuh"
 
@@ -18,7 +18,29 @@ struct CodeBoxes {
   }
 };
 
+template <class S>
+struct PullBack {
+  CodingGradientProblem problem;
+
+  DETOPS_DEVICE void operator()(uint32_t i) const {
+    const BoxSource& source = problem.coding.source;
+    const uint32_t anchors = problem.coding.num_anchors, image = i / anchors, anchor = i % anchors;
+    static_cast<Box<S>*>(problem.coding.boxes)[i] = source.pull_back(
+        image, source.raw_box<S>(image, anchor, 0), source.anchor_box<S>(image, anchor),
+        source.variances_of<S>(image, anchor), BoxSource::row<S>(problem.grad, image, anchor));
+  }
+};
+
 }  // namespace
+
+template <>
+void solve(const CodingGradientProblem& problem, Context& context) {
+  const DecodeProblem& coding = problem.coding;
+  with_compute_type(coding.source.compute_type, [&](auto coordinate) {
+    for_each(context, coding.num_images * coding.num_anchors,
+             PullBack<decltype(coordinate)>{problem});
+  });
+}
 
 template <>
 void solve(const DecodeProblem& problem, Context& context) {
