@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_detops as detops
-from tests import scenes
+from tests import backends, scenes
 from tests.backends import assert_equals_cpu
 from tests.detection_scenes import random_call
 
@@ -56,6 +56,20 @@ def test_anchors_are_opened_again_for_their_second_class(device, activation, gap
     call["scores"][..., 1] = call["scores"][..., 2] - gap
     options = {"activation": activation, "background": None, "score_threshold": 0.2}
     assert check(device, call, max_detections=MOST_WALKED_ROWS, **options).counts > 2 * TILE
+
+
+@pytest.mark.parametrize(("num_classes", "background"), [(1, None), (2, 0), (3, 0)])
+def test_anchors_with_one_candidate_are_opened_once(device, num_classes, background):
+    call = scene("identical", 1, 4 * TILE, num_classes)
+    call["scores"][..., -1] += 1
+    call["scores"][..., 1:-1] = -1
+    options = {"background": background, "score_threshold": 0 if num_classes > 2 else None}
+    barriers = []
+    for multi_label in True, False:
+        before = backends.barriers()
+        assert check(device, call, max_detections=9, multi_label=multi_label, **options).counts == 1
+        barriers.append(backends.barriers() - before)
+    assert barriers[0] == barriers[1]
 
 
 @pytest.mark.parametrize("step", [-1, 0, 1])

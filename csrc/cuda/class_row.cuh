@@ -36,7 +36,8 @@ class ClassRow {
     return scores_.at<Score>(offset_ + label * scores_.stride[2]);
   }
 
-  // Calls `visit(label, raw)` on this lane's classes. Going backwards, it ends where `sum` starts.
+  // Calls `visit(label, raw)` on this lane's classes and padding. Going backwards, it ends where
+  // `sum` starts.
   template <class Visit>
   DETOPS_DEVICE void scan(Visit visit) {
     for (int first = (classes_ - 1) / kChunk * kChunk; wanted && first >= 0; first -= kChunk) {

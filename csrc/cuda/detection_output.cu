@@ -36,14 +36,14 @@ double longest_walk_seconds(const DetectionProblem& problem, const Bounds& bound
       closes_levels ? min(bounds.candidates, bounds.entering + problem.num_levels * bounds.listed)
                     : bounds.candidates;
   const double keys = problem.num_anchors + bounds.listed + num_counters(problem);
-  return ceil_div(walked, kDetectionTile) * (kPerTile + keys * kPerKey) +
+  return ceil_div(walked, kDetectionTile - kSelectionSlack) * (kPerTile + keys * kPerKey) +
          kPerPair * bounds.entering * bounds.kept;
 }
 
 bool should_walk(const DetectionProblem& problem, const Bounds& bounds) {
   constexpr double kMaxWalkSeconds = 30;
   const bool can_walk = longest_walk_seconds(problem, bounds) <= kMaxWalkSeconds;
-  if (!threshold_adapts(problem)) {
+  if (!threshold_adapts(problem.iou_threshold, problem.eta)) {
     // The walk's time grows with the square of the survivors, and the sort's with the candidates.
     const bool keeps_many =
         bounds.kept > 2048 && bounds.kept * bounds.kept > 64 * bounds.candidates;

@@ -61,7 +61,9 @@ struct ScoreTable {
 
   // Of the anchor's candidates, only the best can have a lower key. It must have had one.
   DETOPS_DEVICE Key runner_up_key(int64_t image, uint32_t anchor) const {
-    return key_of_score(anchor, 0, runner_up[slot(image, anchor)]);
+    const bool has_others =
+        problem.multi_label && problem.num_classes > 1 + (problem.background >= 0);
+    return has_others ? key_of_score(anchor, 0, runner_up[slot(image, anchor)]) : kNoKey<Key>;
   }
 
   // The anchor must have had a candidate, or its terms mean nothing.
@@ -87,7 +89,8 @@ struct ScoreTable {
 };
 
 // kLanes adjacent lanes own one anchor of image y. Most anchors stop as soon as a bound shows that
-// no class reaches the threshold, and most others activate only their two highest scores.
+// no class reaches the threshold, and most others, past a softmax's sum, activate only their two
+// highest scores.
 template <class Score, int kLanes>
 DETOPS_KERNEL(kRowThreads)
 void score_anchors(ScoreTable<Score> table) {
@@ -125,7 +128,7 @@ void score_anchors(ScoreTable<Score> table) {
     const bool is_top = (raw == highest) & (label != background);
     top_label = is_top ? min(top_label, label) : top_label;
     ties += is_top;
-    second = raw < highest ? max(second, raw) : second;
+    second = (raw < highest) & (label != background) ? max(second, raw) : second;
   });
   top_label = warp_reduce<kLanes>(top_label, Min{});
   ties = warp_reduce<kLanes>(ties, Sum{});

@@ -11,8 +11,11 @@
 
 namespace detops::cuda {
 
-DETOPS_INLINE bool threshold_adapts(const DetectionProblem& problem) {
-  return problem.eta < 1 && problem.iou_threshold > 0.5;
+// A selection that falls short of a tile by this many is good enough.
+constexpr int kSelectionSlack = kDetectionTile / 4;
+
+DETOPS_INLINE bool threshold_adapts(double threshold, double eta) {
+  return eta < 1 && threshold > 0.5;
 }
 
 // Across classes, a box past max_per_class fills no row but still suppresses.
@@ -35,7 +38,6 @@ class Contender {
  public:
   DETOPS_DEVICE Contender(const DetectionProblem& problem, const Candidate<S>& candidate)
       : self_(candidate),
-        adapts_(threshold_adapts(problem)),
         eta_(problem.eta),
         exact_threshold_(problem.iou_threshold),
         threshold_(iou_threshold_as<S>(problem.iou_threshold)) {}
@@ -44,14 +46,17 @@ class Contender {
 
   // Which of 32 candidates would matter to this one, if they survived.
   DETOPS_DEVICE uint32_t nearby(const Candidate<S>* others) const {
-    return alive() ? nearby_bits(others, self_, adapts_ || threshold_ < 0) : 0;
+    return alive() ? nearby_bits(others, self_, adapts() || threshold_ < 0) : 0;
   }
 
   // `lanes` picks nearby survivors. Their order makes no difference.
   DETOPS_DEVICE void meet(const Candidate<S>* others, uint32_t lanes) {
     for (; lanes && alive(); lanes &= lanes - 1) {
-      highest_ = max(highest_, iou(others[lowest_lane(lanes)].box, self_.box));
-      if (adapts_) {
+      const Box<S>& box = others[lowest_lane(lanes)].box;
+      if (may_intersect(box, self_.box) || threshold_ < 0) {
+        highest_ = max(highest_, iou(box, self_.box));
+      }
+      if (adapts()) {
         exact_threshold_ = decayed_threshold(exact_threshold_, eta_);
         threshold_ = iou_threshold_as<S>(exact_threshold_);
       }
@@ -59,8 +64,9 @@ class Contender {
   }
 
  private:
+  DETOPS_DEVICE bool adapts() const { return threshold_adapts(exact_threshold_, eta_); }
+
   const Candidate<S> self_;
-  const bool adapts_;
   const double eta_;
   double exact_threshold_;
   S threshold_, highest_ = -kInfinity<S>;
@@ -133,7 +139,7 @@ class ImageWalk {
       }
     };
     if (threadIdx.x == 0) shared().num_selected = shared().num_listed = shared().num_crowded = 0;
-    const Key cut = block_select<Key>(kDetectionTile, kDetectionTile / 4, for_each_key);
+    const Key cut = block_select<Key>(kDetectionTile, kSelectionSlack, for_each_key);
     for_each_key([&](Key key) {
       if (key <= cut) shared().keys[atomic_add(&shared().num_selected, 1)] = key;
     });
@@ -173,7 +179,7 @@ class ImageWalk {
     __syncthreads();
     if (first != kNoKey<Key>) {
       const uint32_t anchor = table_.anchor_of(key_index(first));
-      const Key next = problem_.multi_label ? table_.runner_up_key(image_, anchor) : kNoKey<Key>;
+      const Key next = table_.runner_up_key(image_, anchor);
       if (next == kNoKey<Key> || next > anchors.cut) {
         list(first);
         best_[anchor] = next;

@@ -13,13 +13,13 @@ struct DigitCounts {
   uint32_t cut_digit, before_cut, at_cut;
 };
 
-// Returns a cut such that exactly `wanted` keys are at most the cut, or ~Key{0} if there are no
-// more than that. Up to `slack` fewer will do, which saves a digit. `wanted` is above `slack`,
-// and the fewer than 2^32 keys are unique RankKeys.
+// Returns a cut such that `wanted` keys are at most the cut, or up to `slack` fewer, or ~Key{0} if
+// there are no more than `wanted`. That is above `slack`, and the fewer than 2^32 keys are unique
+// RankKeys.
 //
 // Every thread must make the same call. `for_each_key(visit)` calls `visit(key)` on this thread's
-// share of the keys. It runs once per digit, until one splits the keys exactly: about three times
-// for distinct float scores.
+// share of the keys. It runs once per digit, until one splits the keys closely enough: for distinct
+// float scores about three times, or twice with some slack.
 template <class Key, class ForEachKey>
 DETOPS_DEVICE Key block_select(uint32_t wanted, uint32_t slack, ForEachKey for_each_key) {
   constexpr int kKeyBits = sizeof(Key) == 8 ? 64 : 96;
