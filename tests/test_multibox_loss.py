@@ -331,7 +331,8 @@ def test_checkpointing():
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_names_no_private_op():
     offsets, logits, targets = small_case()
-    traced = torch.jit.trace(lambda *x: detops.multibox_loss(*x, targets), (offsets, logits))
+    trace = torch.jit._trace.trace  # torch 2.16 keeps the tracer, but not its public name
+    traced = trace(lambda *x: detops.multibox_loss(*x, targets), (offsets, logits))
     assert "torch_detops::" not in str(traced.graph)
     torch.testing.assert_close(traced(offsets, logits), tuple(definition(offsets, logits, targets)))
 
