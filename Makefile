@@ -39,6 +39,7 @@ gpu-check:
 	$(PYTHON) -m tests.gpu_check $(ARGS)
 
 bench: $(VENV)/.group-bench build
+	-$(MAKE) $(VENV)/.group-powerboxes
 	$(PY) -m benchmarks $(ARGS)
 
 lint: $(VENV)/.group-lint

@@ -10,7 +10,7 @@ import torch_detops as detops
 
 from .data import MissingData
 from .harness import ROUNDS, TABLE_HEAD, measure, table_row
-from .suites import SUITES, cases_of
+from .suites import SUITES, cases_of, describe_setup
 
 
 def main() -> int:
@@ -26,7 +26,7 @@ def main() -> int:
 
     detops.set_cpu_isa(args.isa)
     torch.set_num_threads(args.threads)
-    print(f"torch {torch.__version__}, {args.isa}, {args.threads} threads")
+    print(describe_setup())
     ok = True
     for suite in args.suites:
         print(f"\n### {suite}\n\n{TABLE_HEAD}")

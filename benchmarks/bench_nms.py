@@ -5,7 +5,6 @@ from typing import Any
 
 import lsnms
 import numpy as np
-import powerboxes
 import torch
 import torchvision
 from torch import Tensor
@@ -15,6 +14,7 @@ from tests import scenes
 
 from .data import head
 from .harness import Case, Cases, Peer
+from .peers import HAS_POWERBOXES
 from .peers.onnxruntime_nms import non_max_suppression
 
 # Past this size the peers that test every pair take seconds, and are far from the fastest.
@@ -35,13 +35,7 @@ def plain(boxes: Tensor, scores: Tensor, t: float, target: float | None) -> Case
     boxes, ranks = boxes - boxes.min(), scores.argsort(descending=True, stable=True).argsort()
     scores = (len(ranks) - ranks) / len(ranks) if len(scores.unique()) < len(scores) else scores
     box_array, score_array = boxes.numpy(), scores.numpy()
-    wide_scores = score_array.astype(np.float64)
-    peers = {
-        "lsnms": Peer(lambda: lsnms.nms(box_array, score_array, t), same_boxes),
-        "powerboxes R-tree": Peer(
-            lambda: powerboxes.rtree_nms(box_array, wide_scores, t, 0), same_boxes
-        ),
-    }
+    peers = {"lsnms": Peer(lambda: lsnms.nms(box_array, score_array, t), same_boxes)}
     if len(boxes) <= QUADRATIC_LIMIT:
         onnx, feed = non_max_suppression(t), (box_array[None], score_array[None, None])
         peers |= {
@@ -49,8 +43,14 @@ def plain(boxes: Tensor, scores: Tensor, t: float, target: float | None) -> Case
             "onnxruntime": Peer(
                 lambda: onnx(*feed), lambda ours, rows: same_boxes(ours, rows[:, 2])
             ),
-            "powerboxes": Peer(lambda: powerboxes.nms(box_array, wide_scores, t, 0), same_boxes),
         }
+    if HAS_POWERBOXES:
+        import powerboxes
+
+        inputs = box_array, score_array.astype(np.float64), t, 0
+        peers["powerboxes R-tree"] = Peer(partial(powerboxes.rtree_nms, *inputs), same_boxes)
+        if len(boxes) <= QUADRATIC_LIMIT:
+            peers["powerboxes"] = Peer(partial(powerboxes.nms, *inputs), same_boxes)
     return Case(lambda: detops.nms(boxes, scores, t), peers, target, kept)
 
 

@@ -12,7 +12,7 @@ import torch_detops as detops
 
 from . import chart
 from .harness import TABLE_HEAD, Result, measure, table_row
-from .suites import SUITES, cases_of
+from .suites import SUITES, cases_of, describe_setup
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 MARKER = "<!-- `python -m benchmarks.report` writes the rest of this page. -->"
@@ -75,7 +75,7 @@ def main() -> int:
     }
 
     chart.draw(runs["scaling", usual], PAGE.with_name("time_against_size.png"))
-    parts = [f"Measured with torch {torch.__version__}, {usual}."]
+    parts = [f"Measured with {describe_setup()}."]
     parts.append("![Time against size, for each op and its fastest peer](time_against_size.png)")
     for suite, title in TABLES.items():
         results = runs[suite, usual]
