@@ -53,11 +53,11 @@ class Shortlist {
 
   // Lane i has the index `index + i * step`.
   DETOPS_INLINE void offer(Vec<S> scores, uint32_t lanes, uint32_t index, uint32_t step) {
-    if constexpr (sizeof(S) == 4 && kVectorBytes == 64) {
+    if constexpr (kAppendsVectors) {
       const Vec<uint32_t> indices = index + step * lane_numbers<uint32_t>();
       const Vec<uint32_t> bits = rank_bits(scores);
-      append((Vec<uint64_t>)interleave<0>(indices, bits), lanes & 0xff);
-      append((Vec<uint64_t>)interleave<1>(indices, bits), lanes >> 8);
+      append((Vec<uint64_t>)interleave<0>(indices, bits), lanes & kAllKeys);
+      append((Vec<uint64_t>)interleave<1>(indices, bits), lanes >> kLanes<Key>);
     } else {
       for (; lanes; lanes &= lanes - 1) {
         const int lane = lowest_lane(lanes);
@@ -85,6 +85,9 @@ class Shortlist {
   bool exhausted() const { return cut_ == floor_; }
 
  private:
+  static constexpr bool kAppendsVectors = sizeof(S) == 4 && kVectorBytes >= 32;
+  static constexpr uint32_t kAllKeys = (1u << kLanes<Key>) - 1;
+
   DETOPS_INLINE void append(Key key) {
     keys_[size_] = key;
     size_ += key - first_ <= cut_ - first_;
@@ -112,8 +115,8 @@ class Shortlist {
 
     size_ = 0;
     int64_t i = 0;
-    if constexpr (sizeof(S) == 4 && kVectorBytes == 64) {
-      for (; i + kLanes<Key> <= count; i += kLanes<Key>) append(load(&keys_[i]), 0xff);
+    if constexpr (kAppendsVectors) {
+      for (; i + kLanes<Key> <= count; i += kLanes<Key>) append(load(&keys_[i]), kAllKeys);
     }
     for (; i < count; ++i) append(keys_[i]);
     if (size_ >= capacity_) drop_worse_half();

@@ -302,6 +302,20 @@ DETOPS_INLINE void set_lane(Box<V>& boxes, int lane, const Box<ScalarOf<V>>& box
   reinterpret_cast<S*>(&boxes.y2)[lane] = box.y2;
 }
 
+// For each set of kCount lanes, the eight words of a vector in an order that puts those first.
+template <int kCount>
+struct PackingOrders {
+  constexpr PackingOrders() {
+    for (int lanes = 0; lanes < 1 << kCount; ++lanes) {
+      for (int word = 0, place = 0; word < 8; ++word) {
+        if (lanes >> word * kCount / 8 & 1) words[lanes][place++] = word;
+      }
+    }
+  }
+
+  uint8_t words[1 << kCount][8] = {};
+};
+
 // Appends the chosen lanes to `out`, which has room for a whole vector. Returns their number.
 template <class E>
 DETOPS_INLINE int store_lanes(E* out, Vec<E> vector, uint32_t lanes) {
@@ -309,6 +323,11 @@ DETOPS_INLINE int store_lanes(E* out, Vec<E> vector, uint32_t lanes) {
   const __m512i all = (__m512i)vector;
   _mm512_storeu_si512(out, sizeof(E) == 4 ? _mm512_maskz_compress_epi32(lanes, all)
                                           : _mm512_maskz_compress_epi64(lanes, all));
+  return __builtin_popcount(lanes);
+#elif defined(__AVX2__)
+  static constexpr PackingOrders<kLanes<E>> kOrders;
+  const __m256i order = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)kOrders.words[lanes]));
+  store(out, (Vec<E>)_mm256_permutevar8x32_epi32((__m256i)vector, order));
   return __builtin_popcount(lanes);
 #else
   int count = 0;
