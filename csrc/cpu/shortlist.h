@@ -86,7 +86,7 @@ class Shortlist {
 
  private:
   static constexpr bool kAppendsVectors = sizeof(S) == 4 && kVectorBytes >= 32;
-  static constexpr uint32_t kAllKeys = (1u << kLanes<Key>) - 1;
+  static constexpr uint32_t kAllKeys = (1u << kLanes<Key>)-1;
 
   DETOPS_INLINE void append(Key key) {
     keys_[size_] = key;

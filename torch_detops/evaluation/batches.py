@@ -1,6 +1,7 @@
 """Checks a batch in any of the accepted forms, and flattens it into rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,13 +17,22 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Rows(NamedTuple):
-    """The predictions or the ground truths of a batch."""
+    """The predictions or the ground truths of a batch. The tensors may be the caller's own."""
 
     num_images: int
     images: Tensor  # positions in the batch
-    boxes: Tensor  # float64 xywh
+    boxes: Tensor  # float64
     labels: Tensor  # int64; negative for padding
     extras: dict[str, Tensor]  # "scores"; or "iscrowd" and "area", where any image has them
+    box_format: str
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        images, boxes, labels = change(self.images), change(self.boxes), change(self.labels)
+        extras = {name: change(column) for name, column in self.extras.items()}
+        return Rows(self.num_images, images, boxes, labels, extras, self.box_format)
+
+    def as_xywh(self) -> "Rows":
+        return self._replace(boxes=_as_xywh(self.boxes, self.box_format), box_format="xywh")
 
 
 def refuse(name: str, expected: str, actual: object) -> NoReturn:
@@ -44,7 +54,8 @@ def read_preds(preds: Any, box_format: str) -> Rows:
         _as_scores(_column(f"preds[{i}]['scores']", _entry("preds", i, pred, "scores"), [size]))
         for i, (pred, size) in enumerate(zip(preds, sizes, strict=True))
     ]
-    return rows._replace(extras={"scores": joined(parts, rows.boxes.new_empty(0).float())})
+    rows.extras["scores"] = _chained(parts, rows.boxes.device, torch.float32)
+    return rows
 
 
 def read_targets(targets: Any, box_format: str, pixel_offset: int) -> Rows:
@@ -54,19 +65,21 @@ def read_targets(targets: Any, box_format: str, pixel_offset: int) -> Rows:
     if len(targets) == 2 and isinstance(targets[0], Tensor):
         return _read_padded("gt_boxes", targets[0], "gt_labels", targets[1], box_format)
     rows, sizes = _read_dicts("targets", targets, box_format)
+    starts = list(accumulate(sizes, initial=0))
     for key in ("iscrowd", "area"):
         if all(target.get(key) is None for target in targets):
             continue
         parts = []
-        for i, (target, boxes) in enumerate(zip(targets, rows.boxes.split(sizes), strict=True)):
+        for i, (target, size) in enumerate(zip(targets, sizes, strict=True)):
             if target.get(key) is not None:
-                part = _column(f"targets[{i}]['{key}']", target[key], [sizes[i]]).to(boxes)
+                part = _column(f"targets[{i}]['{key}']", target[key], [size]).to(rows.boxes)
             elif key == "area":
+                boxes = _as_xywh(rows.boxes[starts[i] : starts[i + 1]], rows.box_format)
                 part = (boxes[:, 2] + pixel_offset) * (boxes[:, 3] + pixel_offset)
             else:
-                part = boxes.new_zeros(sizes[i])
+                part = rows.boxes.new_zeros(size)
             parts.append(part)
-        rows.extras[key] = torch.cat(parts)
+        rows.extras[key] = _chained(parts, rows.boxes.device, torch.float64)
     return rows
 
 
@@ -85,11 +98,18 @@ def read_ids(image_ids: Any, targets: Sequence[Any], count: int) -> list[ImageId
     return [_as_id(f"image_ids[{i}]", value) for i, value in enumerate(ids)]
 
 
-def joined(parts: Sequence[Tensor], nothing: Tensor, dim: int = 0) -> Tensor:
-    """A fresh tensor on the device of `nothing`. Empty parts have no say in its dtype."""
-    device = nothing.device
-    parts = [part if part.device == device else part.to(device) for part in parts if part.numel()]
-    return torch.cat(parts or [nothing], dim)
+def nonempty_on(device: torch.device, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Ready for torch.cat, in whose dtype empty parts would have a say."""
+    return [part if part.device == device else part.to(device) for part in parts if part.numel()]
+
+
+def _chained(
+    parts: Sequence[Tensor], device: torch.device, dtype_if_empty: torch.dtype, *row: int
+) -> Tensor:
+    """Like torch.cat, but a lone part is not copied."""
+    if not (parts := nonempty_on(device, parts)):
+        return torch.empty(0, *row, dtype=dtype_if_empty, device=device)
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _as_id(name: str, value: Any) -> ImageId | None:
@@ -143,7 +163,8 @@ def _labels(name: str, value: Any, shape: Sequence[int]) -> Tensor:
 
 
 def _as_scores(scores: Tensor) -> Tensor:
-    return scores.to(compute_dtype(scores))
+    dtype = compute_dtype(scores)
+    return scores if scores.dtype == dtype else scores.to(dtype)
 
 
 def _format_of(name: str, boxes: Any, default: str) -> str:
@@ -155,12 +176,12 @@ def _format_of(name: str, boxes: Any, default: str) -> str:
 
 
 def _as_xywh(boxes: Tensor, box_format: str) -> Tensor:
-    """The op's own conversion, made here because the two sides may differ in format."""
+    """The op's own conversion, for images or sides that differ in format."""
     boxes = boxes.to(torch.float64, copy=True)
     if box_format == "xyxy":
-        boxes[:, 2:] -= boxes[:, :2]
+        boxes[:, 2:].sub_(boxes[:, :2])
     elif box_format == "cxcywh":
-        boxes[:, :2] -= boxes[:, 2:] / 2
+        boxes[:, :2].sub_(boxes[:, 2:] / 2)
     return boxes
 
 
@@ -171,7 +192,7 @@ def _read_padded(name: str, boxes: Any, labels_name: str, labels: Any, box_forma
     count, size = boxes.shape[:2]
     labels = _labels(labels_name, labels, (count, size)).flatten().long()
     images = torch.arange(count, device=boxes.device)[:, None].expand(count, size).flatten()
-    return Rows(count, images, _as_xywh(boxes.flatten(0, 1), box_format), labels, {})
+    return Rows(count, images, boxes.flatten(0, 1).double(), labels, {}, box_format)
 
 
 def _read_dicts(name: str, images: Sequence[Any], box_format: str) -> tuple[Rows, list[int]]:
@@ -194,13 +215,18 @@ def _read_dicts(name: str, images: Sequence[Any], box_format: str) -> tuple[Rows
         box_format = formats[0]
     else:
         boxes, box_format = list(map(_as_xywh, boxes, formats)), "xywh"
-    nothing = torch.empty(0, 4, device=boxes[0].device if boxes else "cpu")
-    counts = torch.tensor(sizes, dtype=torch.int64, device=nothing.device)
+    device = boxes[0].device if boxes else torch.device("cpu")
+    if len(sizes) == 1:
+        owners = torch.zeros(sizes, dtype=torch.int64, device=device)
+    else:
+        counts = torch.tensor(sizes, dtype=torch.int64, device=device)
+        owners = torch.repeat_interleave(counts, output_size=sum(sizes))
     rows = Rows(
         len(images),
-        torch.repeat_interleave(counts, output_size=sum(sizes)),
-        _as_xywh(joined(boxes, nothing), box_format),
-        joined(labels, counts[:0]).long(),
+        owners,
+        _chained(boxes, device, torch.float64, 4).double(),
+        _chained(labels, device, torch.int64).long(),
         {},
+        box_format,
     )
     return rows, sizes

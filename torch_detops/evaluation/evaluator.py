@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -205,51 +206,53 @@ class DetectionEvaluator:
             refuse(name, f"be below {self._max_classes} (number the classes from 0)", label)
 
     def _match(self, ids: list[ImageId | None], found: Rows, truth: Rows) -> Record:
-        device = (found if len(found.labels) else truth).boxes.device
+        device = (found if found.labels.numel() else truth).boxes.device
+        if found.box_format != truth.box_format:
+            found, truth = found.as_xywh(), truth.as_xywh()
         found, pred_classes = self._unpadded("preds", found, device)
         truth, gt_classes = self._unpadded("targets", truth, device)
-        preds = found.boxes, found.extras["scores"], found.labels, found.images
-        crowd, area = truth.extras.get("iscrowd"), truth.extras.get("area")
-        options = {"box_format": "xywh", **self._match_options}
+        scores = found.extras["scores"]
         outcome, rank, _ = _detection_match(
-            *(*preds, truth.boxes, truth.labels, truth.images),
-            *(max(pred_classes, gt_classes), crowd, area),
-            **options,
+            *(found.boxes, scores, found.labels, found.images),
+            *(truth.boxes, truth.labels, truth.images, max(pred_classes, gt_classes)),
+            *(truth.extras.get("iscrowd"), truth.extras.get("area")),
+            box_format=truth.box_format,
+            **self._match_options,
         )
-
-        # Repeated images are dropped later, so counts are needed for each ground truth. They are
-        # the `num_gt` of a matching in which each is a class of its own.
-        counted, nothing = [], [column[:0] for column in preds]
-        for start in range(0, max(len(truth.labels), 1), _MAX_CLASSES):
-            rows = slice(start, start + _MAX_CLASSES)
-            own = torch.arange(len(truth.labels[rows]), device=device)
-            extras = (None if column is None else column[rows] for column in (crowd, area))
-            gts = truth.boxes[rows], own, own, len(own), *extras
-            counted.append(_detection_match(*nothing, *gts, **options)[2].bool())
         return Record(
             ids,
-            *(
-                found.images.int(),
-                found.extras["scores"].clone(),
-                found.labels.int(),
-                outcome,
-                rank,
-            ),
-            *(truth.images.int(), truth.labels.int(), torch.cat(counted, 1)),
+            *(found.images.int(), scores.clone(), found.labels.int(), outcome, rank),
+            *(truth.images.int(), truth.labels.int(), self._counted(truth)),
         )
+
+    def _counted(self, truth: Rows) -> Tensor:
+        """Repeated images are dropped later, so counts are needed for each ground truth.
+
+        They are the `num_gt` of a matching in which each is a class of its own.
+        """
+        size = truth.labels.numel()
+        if size > _MAX_CLASSES:
+            parts = (slice(i, i + _MAX_CLASSES) for i in range(0, size, _MAX_CLASSES))
+            return torch.cat([self._counted(truth.map(itemgetter(part))) for part in parts], 1)
+        own = torch.arange(size, device=truth.boxes.device)
+        no_boxes, no_scores, no_ids = truth.boxes[:0], truth.boxes.new_empty(0), own[:0]
+        _, _, num_gt = _detection_match(
+            *(no_boxes, no_scores, no_ids, no_ids, truth.boxes, own, own, size),
+            *(truth.extras.get("iscrowd"), truth.extras.get("area")),
+            box_format=truth.box_format,
+            **self._match_options,
+        )
+        return num_gt.bool()
 
     def _unpadded(self, name: str, rows: Rows, device: torch.device) -> tuple[Rows, int]:
         """Also returns the largest label + 1."""
-        columns = [column.to(device) for column in (*rows[1:4], *rows.extras.values())]
-        labels = columns[2]
-        lowest, highest = map(int, labels.aminmax()) if len(labels) else (0, -1)
+        rows = rows.map(lambda column: column if column.device == device else column.to(device))
+        lowest, highest = map(int, rows.labels.aminmax()) if rows.labels.numel() else (0, -1)
         self._check_label(f"the labels of {name}", highest)
         if lowest < 0:
-            kept = (labels >= 0).nonzero()[:, 0]
-            columns = [column.index_select(0, kept) for column in columns]
-        images, boxes, labels, *extras = columns
-        named = dict(zip(rows.extras, extras, strict=True))
-        return Rows(rows.num_images, images, boxes, labels, named), max(highest + 1, 0)
+            kept = (rows.labels >= 0).nonzero()[:, 0]
+            rows = rows.map(lambda column: column.index_select(0, kept))
+        return rows, max(highest + 1, 0)
 
     def _device(self) -> torch.device:
         records = (record for record in self._records if len(record.pred_scores))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .batches import ImageId, joined, refuse
+from .batches import ImageId, nonempty_on, refuse
 
 
 class Record(NamedTuple):
@@ -58,8 +58,8 @@ def concatenate(records: Sequence[Record], empty: Record) -> Record:
         for record, start in zip(records, starts, strict=False)
     ]
     tensors = (
-        joined([getattr(record, name) for record in shifted], getattr(empty, name), -1)
-        for name in Record._fields[1:]
+        torch.cat(nonempty_on(nothing.device, parts) or [nothing], -1)
+        for nothing, *parts in list(zip(empty, *shifted, strict=True))[1:]
     )
     return Record([image for record in records for image in record.image_ids], *tensors)
 
