@@ -87,20 +87,37 @@ inline void sort_by_counting_high_words(const uint64_t* keys, uint64_t* sorted, 
 constexpr int kMaxDigitBits = 11;
 constexpr int64_t kKeysPerSortThread = 16384;
 
+// Calls `visit(key, table[digit]++)` for each key in turn. Keys go in pairs, so that a frequent
+// digit waits half as often for its own count.
+template <class Key, class Visit>
+DETOPS_INLINE void count_digits(const Key* key, const Key* end, int shift, uint32_t mask,
+                                uint32_t* __restrict table, Visit visit) {
+  const auto digit = [=](Key bits) { return static_cast<uint32_t>(bits >> shift) & mask; };
+#pragma GCC unroll 2
+  for (; key + 1 < end; key += 2) {
+    const Key a = key[0], b = key[1];
+    const uint32_t first = table[digit(a)], second = table[digit(b)] + (digit(a) == digit(b));
+    table[digit(a)] = first + 1;
+    table[digit(b)] = second + 1;
+    visit(a, first);
+    visit(b, second);
+  }
+  if (key < end) visit(*key, table[digit(*key)]++);
+}
+
 // One stable pass of a radix sort. Each of `parts` threads counts and then moves its own range.
 template <class Key>
 void sort_by_digit(const Key* keys, Key* sorted, int64_t count, int shift, int bits, int64_t parts,
                    uint32_t* tables, const Pool& pool) {
   const uint32_t mask = (1u << bits) - 1;
   const int64_t part_size = ceil_div(count, parts);
+  const auto count_part = [=](int64_t part, auto visit) {
+    count_digits(keys + part * part_size, keys + min(count, (part + 1) * part_size), shift, mask,
+                 tables + (part << bits), visit);
+  };
   parallel_tasks(pool, parts, [=](int64_t part) {
-    uint32_t* __restrict table = tables + (part << bits);
-    __builtin_memset(table, 0, sizeof(uint32_t) << bits);
-    const Key* end = keys + min(count, (part + 1) * part_size);
-#pragma GCC unroll 4
-    for (const Key* key = keys + part * part_size; key < end; ++key) {
-      ++table[static_cast<uint32_t>(*key >> shift) & mask];
-    }
+    __builtin_memset(tables + (part << bits), 0, sizeof(uint32_t) << bits);
+    count_part(part, [](Key, uint32_t) {});
   });
   uint32_t total = 0;
   if (parts == 1) {
@@ -120,12 +137,7 @@ void sort_by_digit(const Key* keys, Key* sorted, int64_t count, int shift, int b
     }
   }
   parallel_tasks(pool, parts, [=](int64_t part) {
-    uint32_t* __restrict table = tables + (part << bits);
-    const Key* end = keys + min(count, (part + 1) * part_size);
-#pragma GCC unroll 4
-    for (const Key* key = keys + part * part_size; key < end; ++key) {
-      sorted[table[static_cast<uint32_t>(*key >> shift) & mask]++] = *key;
-    }
+    count_part(part, [=](Key key, uint32_t place) { sorted[place] = key; });
   });
 }
 
