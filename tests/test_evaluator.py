@@ -175,6 +175,15 @@ def test_batches_from_any_mode_join(mode):
     assert evaluator.compute().summary()["map"] == pytest.approx(51 / 101)
 
 
+def test_a_batch_may_have_more_objects_than_there_can_be_classes():
+    count = 2**20 + 3
+    crowd = torch.arange(count) % 3 == 0
+    boxes, labels = torch.tensor([0.0, 0, 9, 9]).expand(count, 4), torch.zeros(count).long()
+    evaluator = detops.DetectionEvaluator()
+    evaluator.update([pred(BOX)], [{"boxes": boxes, "labels": labels, "iscrowd": crowd}])
+    assert torch.equal(evaluator.state_dict()["gt_counted"][0], ~crowd)
+
+
 def test_classes_follow_the_labels_and_reset_forgets_everything():
     evaluator = detops.DetectionEvaluator(class_names={4: "cat"})
     evaluator.update([], [])
