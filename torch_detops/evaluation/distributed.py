@@ -1,19 +1,17 @@
 """Exchanges between the ranks of torch.distributed."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 
 def count_ranks(group: Any) -> int:
     return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
-def gather(function: Callable[[], T], group: Any) -> list[T]:
+def gather[T](function: Callable[[], T], group: Any) -> list[T]:
     """What `function` returns on each rank. If it fails on one, all raise and none waits."""
     value, error = None, None
     try:

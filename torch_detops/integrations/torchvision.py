@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,6 @@ with needs_extra("torchvision"):
     from torchvision.models.detection.ssd import SSD
 
 __all__ = ["accelerate"]
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _REPLACED_METHODS = ("forward", "postprocess_detections", "compute_loss")
 
@@ -174,7 +172,7 @@ def _check_supported(model: Any) -> None:
             )
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model: nn.Module](model: Model) -> Model:
     """Makes an SSD, SSDLite or RetinaNet use `detection_output` and `multibox_target`, in place.
 
     Parameters and `state_dict` keys stay as they are. So do detections, losses and gradients, up to
