@@ -21,6 +21,7 @@ include_directories(csrc)
 
 # Compiled once per instruction set, each time into a namespace of its own.
 set(CPU_KERNEL_SOURCES
+    csrc/cpu/class_means.cpp
     csrc/cpu/decode_boxes.cpp
     csrc/cpu/detection_accumulate.cpp
     csrc/cpu/detection_match.cpp
@@ -39,6 +40,7 @@ set(BINDING_SOURCES
     csrc/binding/backend.cpp
     csrc/binding/box_source.cpp
     csrc/binding/checks.cpp
+    csrc/binding/class_means.cpp
     csrc/binding/decode_boxes.cpp
     csrc/binding/detection_metrics.cpp
     csrc/binding/detection_output.cpp

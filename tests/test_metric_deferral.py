@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torch_detops as detops
 from tests import backends, scenes
 from tests.metric_scenes import PRED_KEYS, assert_same_bits, dataset
+from torch_detops.metrics import deferral
 
 OPS = torch.ops.torch_detops
 
@@ -36,7 +37,8 @@ def deferred_and_expected(scene, two_steps=False):
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("isa", detops.available_cpu_isas())
-def test_random_cases_equal_the_raw_op(isa):
+def test_random_cases_equal_the_raw_op(isa, monkeypatch):
+    monkeypatch.setattr(deferral, "_ROWS_PER_CALL", 0)  # so that the smallest are deferred too
     for seed in range(30):
         pick = scenes.picker(seed)
         scene = dataset(seed, pick([1, 9]), pick([7, 100]), pick([0, 5, 300]), pick([0, 1, 80]))

@@ -1,5 +1,6 @@
 """MetricCurves: the summary, the best F1, the table and the plot."""
 
+import dataclasses
 import io
 import math
 import pickle
@@ -10,6 +11,7 @@ import torch
 
 import torch_detops as detops
 from tests.metric_scenes import PRED_KEYS, apart, assert_same_bits, dataset, on, one_image, select
+from tests.scenes import generator, strided_copy
 
 NAN = math.nan
 KEYS = ["map", "map_50", "map_75", "map_small", "map_medium", "map_large"]
@@ -53,6 +55,25 @@ def test_summary_leaves_out_whatever_is_nan():
     after = curves.summary()
     assert after["map_50"] == pytest.approx(curves.ap[0, 1:, 0, 2].nanmean().item(), abs=1e-15)
     assert after["map_50"] != before["map_50"] and after["mar_100"] == before["mar_100"]
+
+
+@pytest.mark.parametrize("classes", [0, 1, 7, 300])
+@pytest.mark.parametrize("change", [torch.Tensor.double, torch.Tensor.float, strided_copy])
+def test_summary_is_the_mean_over_classes_of_any_tables(classes, change):
+    tables = torch.rand(2, 10, classes, 4, 3, dtype=torch.float64, generator=generator(0))
+    tables = tables.masked_fill(tables[:1, :1, :, :, :1] < 0.3, NAN)
+    ap, ar = map(change, tables)
+    summary = dataclasses.replace(evaluate(dataset()), ap=ap, ar=ar).summary()
+    for key, entries in {
+        "map": ap[:, :, 0, 2],
+        "map_75": ap[5, :, 0, 2],
+        "map_large": ap[:, :, 3, 2],
+        "mar_1": ar[:, :, 0, 0],
+        "mar_small": ar[:, :, 1, 2],
+    }.items():
+        assert summary[key] == pytest.approx(
+            float(entries.double().nanmean()), abs=1e-14, nan_ok=True
+        )
 
 
 def test_options_may_be_tensors_and_float32_grids_keep_their_names():

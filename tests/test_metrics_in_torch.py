@@ -11,6 +11,7 @@ import torch_detops as detops
 from benchmarks.harness import peak_memory
 from tests import backends
 from tests.metric_scenes import PRED_KEYS, assert_same_bits, dataset, on
+from torch_detops.metrics.options import DEFAULTS
 
 OPS = torch.ops.torch_detops
 REQUIRED = (*PRED_KEYS, "gt_boxes", "gt_labels", "gt_images", "num_classes")
@@ -33,6 +34,14 @@ def test_raw_ops_with_required_arguments_equal_the_functions(device):
     assert_same_bits(OPS.detection_metric_curves(*arguments), [*curves, *matches])
 
 
+def test_options_that_eager_calls_leave_out_are_the_schemas_defaults():
+    for op in OPS.detection_match, OPS.detection_accumulate, OPS.detection_metric_curves:
+        for argument in op.default._schema.arguments:
+            value = argument.default_value
+            if argument.kwarg_only:
+                assert DEFAULTS[argument.name] == (tuple(value) if type(value) is list else value)
+
+
 @pytest.mark.parametrize("empty", [False, True])
 def test_opcheck(empty):
     arguments = required(preds=0 if empty else 50)
@@ -47,6 +56,8 @@ def test_opcheck(empty):
     torch.library.opcheck(OPS.detection_accumulate.default, columns, curves)
     torch.library.opcheck(OPS.detection_metric_curves.default, arguments, matching | curves)
     with backends.cpu_kernels():
+        tables = torch.rand(2, 5, 0 if empty else 4, 3, 0 if empty else 2, dtype=torch.float64)
+        torch.library.opcheck(OPS._class_means.default, tuple(tables))
         torch.library.opcheck(OPS._lean_detection_accumulate.default, columns, curves)
         torch.library.opcheck(
             OPS._lean_detection_metric_curves.default, arguments, matching | curves

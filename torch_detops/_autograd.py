@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
-from ._extension import dispatch, with_value_errors
+from ._calls import Options, eager_call, option_names, traceable_call
 
 Tensors = Sequence[Tensor | None]
-# An op's keyword arguments, in the order of its schema. A dict would be a tenth of a small call.
-Options = tuple[Any, ...]
 
 
 def is_transformed() -> bool:
@@ -30,7 +27,7 @@ def differentiable(
     """Registers the backward of `op`, and returns `call(tensors, options)`.
 
     `save(ctx, tensors, output)` keeps what `backward(ctx, *grads)` needs besides `ctx.options`.
-    Options that are their `defaults` are left out of eager calls, as each is parsed anew.
+    `defaults` are those of `eager_call`.
     """
 
     def setup_context(
@@ -47,16 +44,11 @@ def differentiable(
         )
 
     torch.library.register_autograd(op, needed_gradients, setup_context=setup_context)
-    invoke = with_value_errors(op)
-    names = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
-    slots = [(i, name, defaults.get(name)) for i, name in enumerate(names)]
+    names, traceable, direct = option_names(op), traceable_call(op), eager_call(op, defaults)
 
     def run(tensors: Tensors, options: Options) -> Any:
-        given = {name: options[i] for i, name, default in slots if options[i] is not default}
         with torch._C._AutoDispatchBelowAutograd():
-            if has_torch_function(tensors):
-                return invoke(*tensors, **given)
-            return dispatch(op._handle, *tensors, **given)
+            return direct(tensors, options)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         *tensors, options = inputs
@@ -75,7 +67,7 @@ def differentiable(
             or torch._C._are_functorch_transforms_active()
             or torch._C._is_tracing()
         ):
-            return invoke(*tensors, **dict(zip(names, options, strict=True)))
+            return traceable(tensors, options)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return eager.apply(*tensors, options)
         return run(tensors, options)

@@ -241,7 +241,8 @@ inline void write_curves(const DetectionAccumulateProblem& problem, const Outcom
   // Each band of thresholds is a stretch of the outputs. Threads start in different ones, as the
   // first write to a page is the dearest.
   const int64_t thresholds = problem.num_thresholds;
-  const int64_t bands = min<int64_t>(thresholds, pool.threads * (blocks < 4 ? 2 : 1));
+  const int64_t bands =
+      min<int64_t>(thresholds, pool.threads * (blocks < 4 && pool.threads > 1 ? 2 : 1));
   // If the work is mostly filling, it is even, and a band is best left in one core's cache.
   const int64_t run = problem.preds.count < pairs ? pairs : step;
   const int64_t runs = ceil_div(pairs, max<int64_t>(run, 1));

@@ -94,7 +94,7 @@ class DetectionEvaluator:
         self._match_options: dict[str, Any] = {
             "pixel_offset": pixel_offset,
             "iou_thresholds": list(curve["iou_thresholds"]),
-            "area_ranges": flattened(curve["area_ranges"]),
+            "area_ranges": list(flattened(curve["area_ranges"])),
             "max_det": max(curve["max_dets"], default=None),
             "matching": matching,
         }

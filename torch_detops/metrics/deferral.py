@@ -10,6 +10,8 @@ from torch.overrides import has_torch_function_unary
 from .._extension import ops
 from .curves import MetricCurves
 
+_ROWS_PER_CALL = 2048  # that cost as much to copy as the calls that copy them
+
 
 def worth_deferring(
     scores: Any, num_classes: Any, caps: Sequence[int], points: Sequence[float]
@@ -25,7 +27,7 @@ def worth_deferring(
     # A mode may be recording a graph, which must name the public op.
     if torch._C._len_torch_dispatch_stack() or has_torch_function_unary(scores):
         return False
-    return 4 * num_classes * max(len(caps), 1) * len(points) > scores.numel()
+    return 4 * num_classes * max(len(caps), 1) * len(points) > scores.numel() + _ROWS_PER_CALL
 
 
 def completed_on_demand(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._extension import ops, register, with_value_errors
+from .._calls import quickest_call
+from .._extension import ops, register
 from .curves import MetricCurves, Settings
 from .deferral import completed_on_demand, worth_deferring
 from .options import (
@@ -14,6 +15,8 @@ from .options import (
     COCO_CAPS,
     COCO_IOU,
     COCO_RECALL,
+    DEFAULTS,
+    ONE_CUT,
     Caps,
     ClassNames,
     Grid,
@@ -25,11 +28,11 @@ from .options import (
     flattened,
 )
 
-_match = with_value_errors(ops.detection_match.default)
-_accumulate = with_value_errors(ops.detection_accumulate.default)
-_metric_curves = with_value_errors(ops.detection_metric_curves.default)
-_lean_accumulate = with_value_errors(ops._lean_detection_accumulate.default)
-_lean_metric_curves = with_value_errors(ops._lean_detection_metric_curves.default)
+_match = quickest_call(ops.detection_match.default, DEFAULTS)
+_accumulate = quickest_call(ops.detection_accumulate.default, DEFAULTS)
+_metric_curves = quickest_call(ops.detection_metric_curves.default, DEFAULTS)
+_lean_accumulate = quickest_call(ops._lean_detection_accumulate.default, DEFAULTS)
+_lean_metric_curves = quickest_call(ops._lean_detection_metric_curves.default, DEFAULTS)
 
 
 class Matches(NamedTuple):
@@ -91,17 +94,14 @@ def detection_match(
     ([[0, 1], [1, 0]], [1, 0])
     """
     op = "detection_match"
-    outputs = _match(
-        *(pred_boxes, pred_scores, pred_labels, pred_images),
-        *(gt_boxes, gt_labels, gt_images, num_classes, gt_crowd, gt_area),
-        box_format=box_format,
-        pixel_offset=pixel_offset,
-        iou_thresholds=as_grid(op, "iou_thresholds", iou_thresholds),
-        area_ranges=flattened(as_ranges(op, area_ranges)),
-        max_det=max_det,
-        matching=matching,
+    preds, gts = (
+        (pred_boxes, pred_scores, pred_labels, pred_images),
+        (gt_boxes, gt_labels, gt_images),
     )
-    return Matches(*outputs)
+    thresholds = as_grid(op, "iou_thresholds", iou_thresholds)
+    ends = flattened(as_ranges(op, area_ranges))
+    options = box_format, pixel_offset, thresholds, ends, max_det, matching
+    return Matches(*_match((*preds, *gts, num_classes, gt_crowd, gt_area), options))
 
 
 def detection_accumulate(
@@ -114,7 +114,7 @@ def detection_accumulate(
     *,
     max_dets: Caps | None = COCO_CAPS,
     recall_thresholds: Grid | None = COCO_RECALL,
-    score_thresholds: Grid = (0.0,),
+    score_thresholds: Grid = ONE_CUT,
     rank_curves: bool = False,
     iou_thresholds: Grid | None = None,
     area_ranges: Ranges | None = None,
@@ -147,14 +147,8 @@ def detection_accumulate(
     preds, matches = (pred_scores, pred_labels, pred_images), (outcome, rank, num_gt)
     num_classes = num_gt.shape[-1] if isinstance(num_gt, Tensor) and num_gt.dim() else 0
     lean = worth_deferring(pred_scores, num_classes, caps, points)
-    outputs = (_lean_accumulate if lean else _accumulate)(
-        *preds,
-        *matches,
-        max_dets=caps,
-        recall_thresholds=points,
-        score_thresholds=as_grid(op, "score_thresholds", score_thresholds),
-        rank_curves=rank_curves,
-    )
+    options = caps, points, as_grid(op, "score_thresholds", score_thresholds), rank_curves
+    outputs = (_lean_accumulate if lean else _accumulate)((*preds, *matches), options)
     settings = Settings(
         _axis("iou_thresholds", as_grid(op, "iou_thresholds", iou_thresholds), outcome, COCO_IOU),
         _axis("area_ranges", as_ranges(op, area_ranges), outcome, COCO_AREAS),
@@ -194,7 +188,7 @@ def detection_metric_curves(
     matching: str = "coco",
     max_dets: Caps | None = COCO_CAPS,
     recall_thresholds: Grid | None = COCO_RECALL,
-    score_thresholds: Grid = (0.0,),
+    score_thresholds: Grid = ONE_CUT,
     rank_curves: bool = False,
     class_names: ClassNames | None = None,
 ) -> MetricCurves:
@@ -221,19 +215,13 @@ def detection_metric_curves(
     points = as_grid(op, "recall_thresholds", recall_thresholds)
     preds = pred_scores, pred_labels, pred_images
     lean = worth_deferring(pred_scores, num_classes, settings.max_dets, points)
-    outputs = (_lean_metric_curves if lean else _metric_curves)(
-        *(pred_boxes, *preds),
-        *(gt_boxes, gt_labels, gt_images, num_classes, gt_crowd, gt_area),
-        box_format=box_format,
-        pixel_offset=pixel_offset,
-        iou_thresholds=settings.iou_thresholds,
-        area_ranges=flattened(settings.area_ranges),
-        matching=matching,
-        max_dets=settings.max_dets,
-        recall_thresholds=points,
-        score_thresholds=as_grid(op, "score_thresholds", score_thresholds),
-        rank_curves=rank_curves,
+    inputs = pred_boxes, *preds, gt_boxes, gt_labels, gt_images, num_classes, gt_crowd, gt_area
+    options = (
+        *(box_format, pixel_offset, settings.iou_thresholds, flattened(settings.area_ranges)),
+        *(matching, settings.max_dets, points),
+        *(as_grid(op, "score_thresholds", score_thresholds), rank_curves),
     )
+    outputs = (_lean_metric_curves if lean else _metric_curves)(inputs, options)
     curves = MetricCurves.of(outputs, pred_scores, settings)
     return completed_on_demand(curves, preds, points) if lean else curves
 
@@ -242,7 +230,7 @@ def detection_metric_curves(
 def _fake_match(
     *args: Any,
     iou_thresholds: Sequence[float] = COCO_IOU,
-    area_ranges: Sequence[float] = tuple(flattened(COCO_AREAS)),
+    area_ranges: Sequence[float] = flattened(COCO_AREAS),
     **options: Any,
 ) -> tuple[Tensor, ...]:
     boxes, num_classes = args[0], args[7]
@@ -259,7 +247,7 @@ def _fake_accumulate(
     *args: Tensor,
     max_dets: Sequence[int] = COCO_CAPS,
     recall_thresholds: Sequence[float] = COCO_RECALL,
-    score_thresholds: Sequence[float] = (0.0,),
+    score_thresholds: Sequence[float] = ONE_CUT,
     rank_curves: bool = False,
     **options: Any,
 ) -> tuple[Tensor, ...]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from .._calls import quickest_call
+from .._extension import ops, register
 from .options import AREA_NAMES, COCO_AREAS
 
 if TYPE_CHECKING:
@@ -25,12 +27,19 @@ class Statistic(NamedTuple):
 # Each statistic without its value, and its entries in the flat means [2, T, S, M].
 _Plan = list[tuple[Statistic, slice]]
 _latest_plan: dict[object, _Plan] = {}
+_class_means = quickest_call(ops._class_means.default, {})
+
+
+@register("_class_means")
+def _fake_class_means(ap: Tensor, ar: Tensor) -> Tensor:
+    thresholds, _, ranges, caps = ap.shape
+    return ap.new_empty(2 * thresholds * ranges * caps)
 
 
 def summarise(ap: Tensor, ar: Tensor, settings: "Settings") -> dict[str, float]:
-    # On the CPU, so that every device gives the same bits. This is nanmean, in half its time.
-    both = torch.cat([ap, ar]).cpu()
-    means = (both.nansum(1) / both.clamp(1, 1).nansum(1)).flatten().tolist()
+    # On the CPU, so that every device gives the same bits.
+    tables = ap.cpu().double().contiguous(), ar.cpu().double().contiguous()
+    means = _class_means(tables, ()).tolist()
     return {
         statistic.key: math.fsum(terms) / len(terms) if (terms := means[entries]) else math.nan
         for statistic, entries in _plan(ap.shape, settings)
