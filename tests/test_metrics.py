@@ -258,6 +258,17 @@ def test_large_sets_on_any_number_of_threads(device, set_threads, classes, dtype
         np.testing.assert_allclose(getattr(curves, name), values, rtol=0, atol=1e-14, err_msg=name)
 
 
+@pytest.mark.parametrize("thresholds", [61, 62, 63, 64, 65])
+def test_slots_and_caps_that_just_fit_in_a_word_or_just_do_not(device, thresholds):
+    scene = dataset(7, images=3, classes=2, gts=30, preds=150) | {
+        "iou_thresholds": np.linspace(0.1, 0.9, thresholds).tolist(),
+        "area_ranges": [(0, 9216)],
+        "max_dets": [20, 3],
+        "recall_thresholds": [0, 0.2],
+    }
+    assert_equals_reference(evaluate(device, scene), scene)
+
+
 @pytest.mark.parametrize(("classes", "caps"), [(70, 1), (23, 3), (3, 33), (3, 64)])
 @pytest.mark.parametrize("gts", [2, 150])
 def test_more_curves_than_are_sampled_at_once(device, classes, caps, gts):

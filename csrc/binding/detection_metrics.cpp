@@ -262,6 +262,12 @@ auto detection_metric_curves(const Tensor& pred_boxes, const Tensor& pred_scores
                             match.problem.num_thresholds, num_classes, max_dets, recall_thresholds,
                             score_thresholds, rank_curves);
   accumulate.problem.ranks_follow_rows = true;
+  cpu::Buffer<metrics::Verdict> verdicts;
+  const int64_t slots = match.problem.num_ranges * match.problem.num_thresholds;
+  if (!runs_on_cuda(checks.device()) && slots + accumulate.problem.num_caps <= metrics::kMaxSlots) {
+    verdicts.reserve(match.problem.preds.count);
+    match.problem.verdicts = accumulate.problem.verdicts = verdicts.data();
+  }
   auto matches = match.run(accumulate.problem.largest_cap);
   auto curves =
       accumulate.run(std::get<0>(matches), std::get<1>(matches), std::get<2>(matches), kPrCurves);

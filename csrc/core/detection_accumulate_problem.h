@@ -21,6 +21,9 @@ struct DetectionAccumulateProblem {
   const double* cuts;           // [K], in host memory
   bool rank_curves;
   bool ranks_follow_rows;  // where image, class and score are equal, as detection_match has it
+  // [P] or null; `outcome` as detection_match left it on the CPU, if S * T + M <= kMaxSlots. The
+  // spare slots are scratch.
+  metrics::Verdict* verdicts;
 
   // NaN where num_gt is not positive.
   double *ap, *ar;               // [T, C, S, M]

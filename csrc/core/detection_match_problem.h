@@ -26,6 +26,7 @@ struct DetectionMatchProblem {
   int32_t* rank;     // [P]; -1 for dropped rows
   int64_t* num_gt;   // [S, C]
   metrics::LargestLabels* largest_labels;
+  metrics::Verdict* verdicts;  // [P] or null; `outcome` again, on the CPU, if S * T <= kMaxSlots
 
   DETOPS_INLINE metrics::SizedBox<double> box(const View& boxes, int64_t row) const {
     return metrics::sized_box(boxes.box_at<double>(row * boxes.stride[0], boxes.stride[1]),

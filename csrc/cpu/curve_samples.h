@@ -132,10 +132,10 @@ class CurveBlock {
     for (int64_t k = found; k > 0; --k) precisions[k] = highest = max(highest, precisions[k]);
     // A long curve gets only the samples that will be read.
     const int64_t points = problem_.num_points;
-    const double* scores = scores_;
+    const double* scores = problem_.pr_scores ? scores_ : nullptr;
     for (int64_t r = 0; r < min(found, points); ++r) {
       const int64_t k = found <= points ? r + 1 : clamp<int64_t>(needed_[r * pitch_ + i], 1, found);
-      curve[k] = {precisions[k], scores[positions[k]]};
+      curve[k] = {precisions[k], scores ? scores[positions[k]] : 0};
     }
     curve[0] = {highest, first_scores_[i]};
     curve[found + 1] = {0, 0};

@@ -2,6 +2,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/match_turns.h"
 #include "cpu/read.h"
+#include "cpu/verdict_planes.h"
 
 namespace detops::cpu::DETOPS_ISA {
 namespace {
@@ -42,6 +43,9 @@ class ImageRows {
     }
     sort_rows(keys, spare_.data(), count, Pool{},
               [scores](uint32_t i) { return rank_bits(scores[i]); });
+    sorted_.reserve(count);
+    Row* const sorted = sorted_.data();
+    for (int64_t i = 0; i < count; ++i) sorted[i] = rows[key_index(keys[i])];
   }
 
   struct Row {
@@ -50,11 +54,11 @@ class ImageRows {
   };
 
   DETOPS_INLINE int64_t size() const { return size_; }
-  DETOPS_INLINE Row operator[](int64_t place) const { return rows_[key_index(keys_[place])]; }
+  DETOPS_INLINE Row* data() const { return sorted_.data(); }
 
  private:
   int64_t size_ = 0;
-  Buffer<Row> rows_;
+  Buffer<Row> rows_, sorted_;
   Buffer<double> scores_;
   Buffer<uint64_t> keys_, spare_;
 };
@@ -85,19 +89,21 @@ void match_images(const Problem& problem, const PlainPredictions preds, const Ro
     }
 
     rows.read(preds, ranks, order, begin, end);
-    for (int64_t place = 0, count = rows.size(); place < count; ++place) {
-      const auto [row, label] = rows[place];
+    ImageRows::Row *const first = rows.data(), *const last = first + rows.size();
+    // Apart, since a count that the last row may have changed holds up the loads that follow it.
+    for (auto* row = first; row < last; ++row)
+      ranks[row->number] = groups[row->label].predictions++;
+    for (auto* row = first; row < last; ++row) {
+      const auto [number, label] = *row;
       Group& group = groups[label];
-      const bool counts = (ranks[row] = group.predictions++) < max_det;
-      waiting[num_waiting] = {row, group.gt_begin, group.gt_end};
-      num_waiting += counts & (group.gt_end > 0);
+      const Turns::Turn turn{number, group.gt_begin, group.gt_end};
+      const bool plays = (ranks[number] < max_det) & (turn.gt_end > 0);
+      group.predictions = 0;
+      waiting[num_waiting] = turn;
+      num_waiting += plays;
       if (num_waiting < Turns::kBatch) continue;
       turns.play(waiting, num_waiting);
       num_waiting = 0;
-    }
-
-    for (int64_t place = 0, count = rows.size(); place < count; ++place) {
-      groups[rows[place].label].predictions = 0;
     }
     for (int64_t i = gt_begin; i < gt_end; ++i) groups[gts.label(i)] = {};
   }
@@ -116,6 +122,8 @@ class OutcomeTile {
     judge_as_misses();
     redeem_tickets(verdicts);
     write_bytes();
+    if (!problem_.verdicts) return;
+    __builtin_memcpy(problem_.verdicts + begin_, verdicts_, count_ * sizeof(Verdict));
   }
 
  private:
@@ -140,8 +148,8 @@ class OutcomeTile {
     for (int64_t i = 0; i < count_; ++i) {
       const bool counts = (ranks[i] >= 0) & (ranks[i] < max_det);
       const Verdict verdict = counts ? final_verdict({}, excluded_[i]) : uncounted_verdict();
-      true_positive_[i] = verdict.true_positive;
-      ignored_[i] = verdict.ignored;
+      verdicts_[i].true_positive = verdict.true_positive;
+      verdicts_[i].ignored = verdict.ignored;
     }
   }
 
@@ -160,22 +168,18 @@ class OutcomeTile {
     for (int64_t k = 0; k < size; ++k) {
       const int64_t i = holders[k];
       const Verdicts::Entry& entry = verdicts[ranks[i]];
-      const Verdict verdict = final_verdict(entry.verdict, excluded_[i]);
+      verdicts_[i] = final_verdict(entry.verdict, excluded_[i]);
       ranks[i] = entry.rank;
-      true_positive_[i] = verdict.true_positive;
-      ignored_[i] = verdict.ignored;
     }
   }
 
   // Eight slots at a time, so that lanes stay narrow.
   void write_bytes() const {
     const int64_t count = count_;
-    uint8_t true_positive[kRows], ignored[kRows];
+    VerdictPlanes<kRows> planes;
+    planes.read(verdicts_, count);
     for (int slot = 0; slot < block_.num_ranges * block_.num_thresholds; ++slot) {
-      for (int64_t i = 0; slot % 8 == 0 && i < count; ++i) {
-        true_positive[i] = true_positive_[i] >> slot;
-        ignored[i] = ignored_[i] >> slot;
-      }
+      const uint8_t *true_positive = planes.true_positive(slot), *ignored = planes.ignored(slot);
       const int64_t range = block_.first_range + slot / block_.num_thresholds;
       const int64_t threshold = block_.first_threshold + slot % block_.num_thresholds;
       uint8_t* __restrict outcome =
@@ -190,7 +194,8 @@ class OutcomeTile {
   const Problem& problem_;
   const SlotBlock& block_;
   const int64_t begin_, count_;
-  alignas(kVectorBytes) Slots excluded_[kRows], true_positive_[kRows], ignored_[kRows];
+  alignas(kVectorBytes) Slots excluded_[kRows];
+  alignas(kVectorBytes) Verdict verdicts_[kRows];
 };
 
 void count_ground_truths(const Problem& problem, const SlotBlock& block, const GroundTruths& gts) {

@@ -65,14 +65,20 @@ class GroundTruths {
     if (has_large_group_) build_tree();
   }
 
-  // Calls `found(first, ious, lanes)` on vectors of the group [begin, end), where `lanes` are those
-  // whose IoU is at least `lowest`. All such ground truths are reported once.
-  template <class Found>
-  DETOPS_INLINE void search(int64_t begin, int64_t end, const metrics::SizedBox<double>& pred,
-                            double lowest, const Found& found) const {
-    if (end - begin <= kLargeGroup || lowest == 0) return scan(begin, end, pred, lowest, found);
+  // Calls `out = found(out, first, ious, lanes)` on vectors of the group [begin, end), of which at
+  // most two are partial. `lanes` are those whose IoU is at least `lowest`, and all such ground
+  // truths are reported once.
+  template <class Out, class Found>
+  DETOPS_INLINE Out search(int64_t begin, int64_t end, const metrics::SizedBox<double> pred,
+                           double lowest, const Out out, const Found found) const {
+    if (end - begin <= kLargeGroup || lowest == 0)
+      return scan(begin, end, pred, lowest, out, found);
+    Out next = out;
     search_node(1, 0, leaves_ * kLeafSize, begin, end, pred.corners,
-                [&](int64_t first, int64_t last) { scan(first, last, pred, lowest, found); });
+                [&next, this, pred, lowest, found](int64_t first, int64_t last) {
+                  next = scan(first, last, pred, lowest, next, found);
+                });
+    return next;
   }
 
  private:
@@ -124,7 +130,7 @@ class GroundTruths {
   // `node` covers `span` positions from `first`.
   template <class Scan>
   void search_node(int64_t node, int64_t first, int64_t span, int64_t begin, int64_t end,
-                   const Box<double>& box, const Scan& scan_leaf) const {
+                   const Box<double> box, const Scan& scan_leaf) const {
     if (first >= end || first + span <= begin) return;
     if (!(overlap_width(box, bounds_[node]) > 0 && overlap_height(box, bounds_[node]) > 0)) return;
     if (span == kLeafSize) return scan_leaf(max(first, begin), min(first + span, end));
@@ -132,17 +138,20 @@ class GroundTruths {
     search_node(2 * node + 1, first + span / 2, span / 2, begin, end, box, scan_leaf);
   }
 
-  template <class Found>
-  DETOPS_INLINE void scan(int64_t begin, int64_t end, const metrics::SizedBox<double>& pred,
-                          double lowest, const Found& found) const {
+  template <class Out, class Found>
+  DETOPS_INLINE Out scan(int64_t begin, int64_t end, const metrics::SizedBox<double>& pred,
+                         double lowest, Out out, const Found found) const {
     using V = Vec<double>;
     const metrics::SizedBox<V> preds{splat_box<V>(pred.corners), splat<V>(pred.area)};
+    const double* const columns = columns_.data();
+    const int64_t stride = stride_;
     for (int64_t i = begin; i < end; i += kLanes<double>) {
-      const auto column = [&](int c) { return load(&columns_[c * stride_ + i]); };
+      const auto column = [&](int c) { return load(columns + c * stride + i); };
       const metrics::SizedBox<V> gts{{column(0), column(1), column(2), column(3)}, column(4)};
       const V ious = metrics::match_iou(preds, gts, column(5) != 0);
-      found(i, ious, lanes_where(ious >= lowest) & first_lanes<double>(end - i));
+      out = found(out, i, ious, lanes_where(ious >= lowest) & first_lanes<double>(end - i));
     }
+    return out;
   }
 
   const DetectionMatchProblem& problem_;

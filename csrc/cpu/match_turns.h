@@ -55,14 +55,15 @@ class Turns {
   // Plays up to kBatch turns, in order.
   void play(const Turn* turns, int64_t count) {
     for (int64_t i = 0; i < count;) {
-      i = find_overlaps(turns, i, count);
+      i = compare(turns, i, count);
+      list_overlaps();
       settle_overlaps();
     }
   }
 
  private:
   using Slots = metrics::Slots;
-  static constexpr int64_t kOverlapsPerBatch = 1024;
+  static constexpr int64_t kTilesPerBatch = 256;
 
   struct Candidate {
     double iou;
@@ -70,30 +71,55 @@ class Turns {
     metrics::GroundTruth* gt;
   };
 
-  // Lists the pairs that reach the lowest threshold, from turn `i` on. Returns where it stopped.
-  int64_t find_overlaps(const Turn* turns, int64_t i, int64_t count) {
+  // One prediction beside a vector of ground truths.
+  struct Tile {
+    double ious[kLanes<double>];
+    uint64_t first_pair;
+    uint32_t lanes;  // that reach the lowest threshold
+  };
+
+  // Fills tiles from turn `i` on, and returns where it stopped. No address waits for an IoU.
+  int64_t compare(const Turn* turns, int64_t i, int64_t count) {
     const DetectionMatchProblem problem = problem_;
     const Prefetcher prefetch_box = row_prefetcher(problem.pred_boxes);
+    const double lowest = block_.lowest_threshold;
     int64_t size = 0;
-    for (; i < count && size < kOverlapsPerBatch; ++i) {
+    for (; i < count && size < kTilesPerBatch; ++i) {
       prefetch_box(turns[min(i + kPrefetchRows, count - 1)].row);
       const Turn turn = turns[i];
-      if (const int64_t room = size + turn.gt_end - turn.gt_begin + 1; room > ious_.capacity()) {
-        ious_.reserve(room + 2 * kOverlapsPerBatch, size);
-        pairs_.reserve(ious_.capacity(), size);
-      }
-      double* const ious = ious_.data();
-      uint64_t* const pairs = pairs_.data();
-      const auto append = [&](int64_t first, Vec<double> tile, uint32_t lanes) {
-        const uint64_t first_pair = uint64_t{turn.row} << kKeyIndexBits | first;
-        store_lanes(pairs + size, first_pair + lane_numbers<uint64_t>(), lanes);
-        size += store_lanes(ious + size, tile, lanes);
+      const int64_t room = size + (turn.gt_end - turn.gt_begin) / kLanes<double> + 2;
+      if (room > tiles_.capacity()) tiles_.reserve(room + kTilesPerBatch, size);
+      const auto append = [row = turn.row](Tile* tile, int64_t first, Vec<double> ious,
+                                           uint32_t lanes) {
+        store(tile->ious, ious);
+        tile->first_pair = uint64_t{row} << kKeyIndexBits | first;
+        tile->lanes = lanes;
+        return tile + 1;
       };
-      gts_.search(turn.gt_begin, turn.gt_end, problem.box(problem.pred_boxes, turn.row),
-                  block_.lowest_threshold, append);
+      Tile* const tiles = tiles_.data();
+      size = gts_.search(turn.gt_begin, turn.gt_end, problem.box(problem.pred_boxes, turn.row),
+                         lowest, tiles + size, append) -
+             tiles;
+    }
+    num_tiles_ = size;
+    return i;
+  }
+
+  void list_overlaps() {
+    const int64_t count = num_tiles_;
+    ious_.reserve(max(count, 2 * kTilesPerBatch) * kLanes<double> + 1);
+    pairs_.reserve(ious_.capacity());
+    const Tile* const tiles = tiles_.data();
+    double* const ious = ious_.data();
+    uint64_t* const pairs = pairs_.data();
+    int64_t size = 0;
+    for (const Tile* tile = tiles; tile < tiles + count; ++tile) {
+      const uint32_t lanes = tile->lanes;
+      const Vec<double> values = load(tile->ious);
+      store_lanes(pairs + size, tile->first_pair + lane_numbers<uint64_t>(), lanes);
+      size += store_lanes(ious + size, values, lanes);
     }
     num_overlaps_ = size;
-    return i;
   }
 
   void settle_overlaps() {
@@ -179,7 +205,8 @@ class Turns {
   const GroundTruths& gts_;
   Verdicts& verdicts_;
 
-  int64_t num_overlaps_ = 0;
+  int64_t num_tiles_ = 0, num_overlaps_ = 0;
+  Buffer<Tile> tiles_;
   Buffer<uint64_t> pairs_;  // a prediction's row above the position of a ground truth
   Buffer<double> ious_;
   Buffer<Slots> reached_;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/detection_accumulate_problem.h"
+#include "cpu/read.h"
 #include "cpu/row_order.h"
+#include "cpu/verdict_planes.h"
 
 namespace detops::cpu::DETOPS_ISA {
 
@@ -16,21 +18,26 @@ class OutcomeBits {
         count_(count),
         slots_(problem.num_ranges * problem.num_thresholds),
         words_(count / 64 + 1),
-        sets_(2 * (slots_ + problem.num_caps) * words_) {
-    // Moving rows is the dear part, so each move carries the outcomes of 16 slots. Each cap rides
-    // along as one more slot, whose true positives are the rows within it.
+        sets_((2 * slots_ + problem.num_caps) * words_) {
+    // Moving rows is the dear part, so each move carries a whole verdict. Each cap rides along as
+    // one more slot, whose true positives are the rows within it.
     const int64_t all_slots = slots_ + problem.num_caps;
-    const Buffer<uint32_t> packed(problem.preds.count);
-    for (int64_t slot = 0; slot < all_slots; slot += kPackedSlots) {
-      const int64_t slots = min(kPackedSlots, all_slots - slot);
+    Buffer<Verdict> own;
+    if (!problem.verdicts) own.reserve(problem.preds.count);
+    Verdict* const verdicts = problem.verdicts ? problem.verdicts : own.data();
+    for (int64_t slot = 0; slot < all_slots; slot += metrics::kMaxSlots) {
+      const int64_t slots = min<int64_t>(metrics::kMaxSlots, all_slots - slot);
       parallel_ranges(pool, problem.preds.count, 2 * kRowsPerPart, [&](int64_t begin, int64_t end) {
         for (; begin < end; begin += kTile) {
-          pack(slot, slots, begin, min(kTile, end - begin), &packed[begin]);
+          const int64_t size = min(kTile, end - begin);
+          if (!problem.verdicts)
+            pack(slot, min(slots, slots_ - slot), begin, size, verdicts + begin);
+          add_caps(slot, slots, begin, size, verdicts + begin);
         }
       });
       parallel_ranges(pool, words_, kWordsPerTask, [&](int64_t begin, int64_t end) {
         for (; begin < end; begin += kTile / 64) {
-          spread(packed.data(), slot, slots, begin, min(kTile / 64, end - begin));
+          spread(verdicts, slot, slots, begin, min(kTile / 64, end - begin));
         }
       });
     }
@@ -39,20 +46,22 @@ class OutcomeBits {
   DETOPS_INLINE int64_t words() const { return words_; }
 
   DETOPS_INLINE const uint64_t* true_positives(int64_t range, int64_t threshold) const {
-    return &sets_[2 * (range * problem_.num_thresholds + threshold) * words_];
+    return set(range * problem_.num_thresholds + threshold);
   }
 
   // True and false positives.
   DETOPS_INLINE const uint64_t* counted(int64_t range, int64_t threshold) const {
-    return true_positives(range, threshold) + words_;
+    return true_positives(range, threshold) + (slots_ + problem_.num_caps) * words_;
   }
 
-  DETOPS_INLINE const uint64_t* within_cap(int64_t cap) const {
-    return &sets_[2 * (slots_ + cap) * words_];
-  }
+  DETOPS_INLINE const uint64_t* within_cap(int64_t cap) const { return set(slots_ + cap); }
 
  private:
-  static constexpr int64_t kPackedSlots = 16, kTile = 1024, kWordsPerTask = 128;
+  using Verdict = metrics::Verdict;
+  static constexpr int64_t kTile = 1024, kWordsPerTask = 128;
+
+  // The true positives of each slot and cap, and then what counts in each slot.
+  DETOPS_INLINE uint64_t* set(int64_t index) const { return &sets_[index * words_]; }
 
   DETOPS_INLINE const uint8_t* read_outcomes(int64_t slot, int64_t begin, int64_t count,
                                              uint8_t* scratch) const {
@@ -77,49 +86,58 @@ class OutcomeBits {
     return scratch;
   }
 
-  // Bit 2i of a row says whether it is a true positive in slot i, bit 2i + 1 whether it counts.
   void pack(int64_t first_slot, int64_t slots, int64_t begin, int64_t count,
-            uint32_t* __restrict packed) const {
-    uint8_t bytes[4][kTile], scratch[kTile];
-    int32_t rank_scratch[kTile];
-    const int32_t* ranks =
-        first_slot + slots > slots_ ? read_ranks(begin, count, rank_scratch) : nullptr;
-    for (auto& quarter : bytes) __builtin_memset(quarter, 0, count);
+            Verdict* verdicts) const {
+    VerdictPlanes<kTile> planes;
+    uint8_t scratch[kTile];
+    planes.clear(count);
     for (int64_t i = 0; i < slots; ++i) {
-      const uint8_t* line = scratch;
-      if (first_slot + i < slots_) {
-        line = read_outcomes(first_slot + i, begin, count, scratch);
-      } else {
-        const int32_t cap = problem_.caps[first_slot + i - slots_];
-        for (int64_t j = 0; j < count; ++j)
-          scratch[j] = ranks[j] < cap ? metrics::kTruePositive : 0;
-      }
-      const uint8_t hit = 1 << i % 4 * 2, counts = 2 * hit;
-      uint8_t* __restrict quarter = bytes[i / 4];
-      for (int64_t j = 0; j < count; ++j) {
-        quarter[j] |= (line[j] == metrics::kTruePositive ? hit : 0) |
-                      (line[j] < metrics::kIgnored ? counts : 0);
-      }
+      const uint8_t* line = read_outcomes(first_slot + i, begin, count, scratch);
+      const auto mark = [=, bit = static_cast<uint8_t>(1 << i % 8)](uint8_t* __restrict plane,
+                                                                    auto holds) {
+        for (int64_t j = 0; j < count; ++j) plane[j] |= holds(line[j]) ? bit : 0;
+      };
+      mark(planes.true_positive(i), [](uint8_t value) { return value == metrics::kTruePositive; });
+      mark(planes.ignored(i), [](uint8_t value) { return value >= metrics::kIgnored; });
     }
-    for (int64_t j = 0; j < count; ++j) {
-      packed[j] = bytes[0][j] | bytes[1][j] << 8 | bytes[2][j] << 16 | uint32_t{bytes[3][j]} << 24;
+    planes.write(verdicts, count);
+  }
+
+  void add_caps(int64_t first_slot, int64_t slots, int64_t begin, int64_t count,
+                Verdict* __restrict verdicts) const {
+    if (first_slot + slots <= slots_) return;
+    int32_t scratch[kTile];
+    const int32_t* ranks = read_ranks(begin, count, scratch);
+    metrics::Slots within[kTile];
+    for (int64_t j = 0; j < count; ++j) within[j] = 0;
+    for (int64_t i = max<int64_t>(slots_ - first_slot, 0); i < slots; ++i) {
+      const int32_t cap = problem_.caps[first_slot + i - slots_];
+      for (int64_t j = 0; j < count; ++j) within[j] |= ranks[j] < cap ? uint64_t{1} << i : 0;
     }
+    for (int64_t j = 0; j < count; ++j) verdicts[j].true_positive |= within[j];
   }
 
   // Fills `words` words of the slots' sets, from `word` on.
-  void spread(const uint32_t* packed, int64_t first_slot, int64_t slots, int64_t word,
+  void spread(const Verdict* verdicts, int64_t first_slot, int64_t slots, int64_t word,
               int64_t words) const {
-    alignas(64) uint32_t rows[kTile];
-    alignas(64) uint8_t quarter[kTile];
+    alignas(64) Verdict rows[kTile];
     const int64_t* order = problem_.order + 64 * word;
     const int64_t size = 64 * words, known = min(size, count_ - 64 * word);
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < known; ++i) rows[i] = packed[order[i]];
-    for (int64_t i = known; i < size; ++i) rows[i] = 0;
-    for (int bit = 0; bit < 2 * slots; ++bit) {
-      for (int64_t i = 0; bit % 8 == 0 && i < size; ++i) quarter[i] = rows[i] >> bit;
-      uint64_t* __restrict set = &sets_[(2 * first_slot + bit) * words_ + word];
-      for (int64_t i = 0; i < words; ++i) set[i] = bit_of_each_byte(quarter + 64 * i, bit % 8);
+    for (int64_t i = 0; i < known; ++i) rows[i] = verdicts[order[i]];
+    for (int64_t i = known; i < size; ++i) rows[i] = {};
+    VerdictPlanes<kTile> planes;
+    planes.read(rows, size);
+    for (int64_t i = 0, slot = first_slot; i < slots; ++i, ++slot) {
+      const auto fill = [&](uint64_t* __restrict bits, const uint8_t* plane, uint64_t flip) {
+        for (int64_t k = 0; k < words; ++k)
+          bits[k] = bit_of_each_byte(plane + 64 * k, i % 8) ^ flip;
+        Prefetcher{bits + words, 64}(1);
+        Prefetcher{bits + words, 64}(2);
+      };
+      fill(set(slot) + word, planes.true_positive(i), 0);
+      if (slot < slots_)
+        fill(set(slots_ + problem_.num_caps + slot) + word, planes.ignored(i), ~uint64_t{0});
     }
   }
 

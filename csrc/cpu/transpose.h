@@ -54,7 +54,7 @@ DETOPS_INLINE void store_pieces(Address address, Vec<S> vector) {
 // Within each piece, the lanes of one half of `a`, each followed by the same lane of `b`.
 template <int kHalf, class V, size_t... kLane>
 DETOPS_INLINE V interleave_pieces(V a, V b, std::index_sequence<kLane...>) {
-  constexpr size_t kCount = sizeof...(kLane), kPiece = kPieceLanes<ScalarOf<V>>;
+  constexpr size_t kCount = sizeof...(kLane), kPiece = kPieceLanes<decltype(a[0])>;
   return shuffle<(kLane / kPiece * kPiece + kHalf * kPiece / 2 + kLane % kPiece / 2 +
                   kLane % 2 * kCount)...>(a, b);
 }
@@ -64,12 +64,15 @@ template <class S>
 DETOPS_INLINE void transpose_squares(Vec<S>* vectors) {
   constexpr int kSide = kPieceLanes<S>;
   constexpr auto kAll = std::make_index_sequence<kLanes<S>>{};
+#pragma GCC unroll 4
   for (int round = 1; round < kSide; round *= 2) {
     Vec<S> mixed[kSide];
+#pragma GCC unroll 8
     for (int i = 0; i < kSide / 2; ++i) {
       mixed[2 * i] = interleave_pieces<0>(vectors[i], vectors[i + kSide / 2], kAll);
       mixed[2 * i + 1] = interleave_pieces<1>(vectors[i], vectors[i + kSide / 2], kAll);
     }
+#pragma GCC unroll 16
     for (int i = 0; i < kSide; ++i) vectors[i] = mixed[i];
   }
 }
