@@ -125,6 +125,7 @@ def cases() -> Cases:
         yield f"{kind}, no backward", partial(loss, mined, backward=False)
         for batch in 1, 64:
             yield f"{kind}, batch {batch}, 21 classes", partial(loss, mined, True, batch, 21)
+        yield f"{kind}, batch 32", partial(loss, mined, batch=32)
         for classes in 1, 2, 8, 81:
             yield f"{kind}, {classes} classes", partial(loss, mined, classes=classes)
         yield f"{kind}, 1,200 classes", partial(loss, mined, batch=1, classes=1200)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torch_detops as detops
+from tests import backends
 from tests.memory import allocated_bytes
 
 MIB = 2**20
@@ -45,6 +46,21 @@ def test_a_freed_output_is_reused_and_overwritten(mebibytes):
     grad = gradient(mebibytes)
     assert grad.data_ptr() == address not in [other.data_ptr() for other in others]
     assert_is_gradient(grad)
+
+
+@pytest.mark.parametrize("isa", detops.available_cpu_isas())
+def test_a_gradient_past_the_caches_is_cleared_between_rows_at_any_alignment(isa):
+    count, classes = 210_001, 81
+    logits = torch.zeros((), dtype=torch.bfloat16).expand(1, count, classes).requires_grad_()
+    offsets, matched = torch.zeros(1, count, 4), torch.full((1, count), -2)
+    matched[0, 5::1009] = matched[0, 4096:4500] = matched[0, 4600:4700] = -1
+    targets = torch.zeros_like(matched), offsets, matched, torch.ones(1)
+    with backends.use(isa, seed=""):
+        for _ in range(2):
+            (grad,) = torch.autograd.grad(detops.multibox_loss(offsets, logits, targets)[1], logits)
+            assert torch.equal(grad.count_nonzero(2), classes * (matched == -1))
+            grad.fill_(7)
+            del grad
 
 
 @pytest.mark.parametrize("mebibytes", [5, 40])

@@ -2,6 +2,7 @@
 #include "core/matching.h"
 #include "core/multibox_loss_problem.h"
 #include "cpu/anchor_logits.h"
+#include "cpu/clear.h"
 #include "cpu/dispatch.h"
 #include "cpu/narrow.h"
 #include "cpu/read.h"
@@ -20,8 +21,12 @@ constexpr int64_t kLogitsWorthThreads = 1 << 16;
 // The rows of a gradient that belong to one block. Those that are not written become zero.
 class GradientRows {
  public:
-  GradientRows(void* image_start, DType dtype, int64_t columns, int64_t begin)
-      : start_(static_cast<char*>(image_start)), dtype_(dtype), columns_(columns), next_(begin) {}
+  GradientRows(void* image_start, DType dtype, int64_t columns, int64_t begin, int64_t all_rows)
+      : start_(static_cast<char*>(image_start)),
+        dtype_(dtype),
+        columns_(columns),
+        all_rows_(all_rows),
+        next_(begin) {}
 
   DETOPS_INLINE char* address(int64_t row) const { return start_ + row * row_bytes_; }
 
@@ -38,7 +43,7 @@ class GradientRows {
   }
 
   DETOPS_INLINE void clear_until(int64_t end) {
-    if (end > next_) __builtin_memset(address(next_), 0, (end - next_) * row_bytes_);
+    if (end > next_) clear(address(next_), address(end), all_rows_ * row_bytes_);
     next_ = max(next_, end);
   }
 
@@ -46,6 +51,7 @@ class GradientRows {
   char* const start_;
   const DType dtype_;
   const int64_t columns_, row_bytes_ = columns_ * element_bytes(dtype_);
+  const int64_t all_rows_;  // of the batch
   int64_t next_;
 };
 
@@ -157,7 +163,8 @@ class Block {
 
   GradientRows gradient_rows(void* gradient, DType dtype, int64_t columns) const {
     const int64_t skipped = image_ * problem_.num_anchors * columns * element_bytes(dtype);
-    return {static_cast<char*>(gradient) + skipped, dtype, columns, begin_};
+    return {static_cast<char*>(gradient) + skipped, dtype, columns, begin_,
+            problem_.num_images * problem_.num_anchors};
   }
 
   void write_loc_gradient(double weight) const {
