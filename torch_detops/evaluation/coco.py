@@ -104,8 +104,8 @@ def _read_preds(
     write: Any = stream.write
 
     def visit(row: "Result") -> None:
-        b = row.bbox
-        write(pack(images[row.image_id], labels[row.category_id], b.x, b.y, b.w, b.h, row.score))
+        x, y, w, h = row.bbox
+        write(pack(images[row.image_id], labels[row.category_id], x, y, w, h, row.score))
         del row.image_id, row.bbox, row.score
 
     size, root = read_results(path, visit)
@@ -119,9 +119,9 @@ def _gt_columns(
     stream = io.BytesIO()
     pack, write = _row_format(2).pack, stream.write
     for row in rows:
-        b, image, label = row.bbox, images[row.image_id], labels[row.category_id]
-        area = b.w * b.h if row.area is None else row.area
-        write(pack(image, label, b.x, b.y, b.w, b.h, area, row.iscrowd or 0))
+        (x, y, w, h), image, label = row.bbox, images[row.image_id], labels[row.category_id]
+        area = w * h if row.area is None else row.area
+        write(pack(image, label, x, y, w, h, area, row.iscrowd or 0))
     columns = _columns(stream, len(rows), "area", "crowd")
     return columns | {"crowd": columns["crowd"].bool()}
 

@@ -13,20 +13,10 @@ from msgspec import Struct
 Id = int | float | str
 
 
-class Box(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    """Unlike a tuple, it gives the garbage collector no work."""
-
-    x: float
-    y: float
-    w: float
-    h: float
-    surplus: None = None  # the error for a fifth number then names the entry
-
-
 class Located(Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: Box
+    bbox: tuple[float, float, float, float]
 
 
 class Annotation(Located, gc=False):
