@@ -24,6 +24,7 @@ set(CPU_KERNEL_SOURCES
     csrc/cpu/class_means.cpp
     csrc/cpu/decode_boxes.cpp
     csrc/cpu/detection_accumulate.cpp
+    csrc/cpu/detection_gradients.cpp
     csrc/cpu/detection_match.cpp
     csrc/cpu/detection_output.cpp
     csrc/cpu/multibox_loss.cpp
@@ -53,6 +54,7 @@ set(BINDING_SOURCES
 set(CUDA_SOURCES
     csrc/cuda/decode_boxes.cu
     csrc/cuda/detection_accumulate.cu
+    csrc/cuda/detection_gradients.cu
     csrc/cuda/detection_match.cu
     csrc/cuda/detection_output.cu
     csrc/cuda/device_sort.cu

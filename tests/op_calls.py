@@ -10,6 +10,8 @@ import torch
 import torch_detops as detops
 from tests import backends, metric_scenes, scenes, target_scenes
 
+SOFTMAX = {"activation": "softmax", "background": 0, "score_threshold": 0.01}
+
 
 def nms(n, seed):
     return detops.nms, [*scenes.scene("clustered", n, seed), 0.5], {}
@@ -28,8 +30,18 @@ def heads(n, num_classes, seed):
 
 
 def detection_output(options, seed, dtype=torch.float32, shape=(700, 6)):
-    options = {"activation": "softmax", "background": 0, "score_threshold": 0.01, **options}
+    options = SOFTMAX | options
     return detops.detection_output, [head.to(dtype) for head in heads(*shape, seed)], options
+
+
+def detection_output_backward(seed):
+    inputs = heads(300, 20, seed)
+    with backends.cpu_kernels():
+        found = detops.detection_output(*inputs, max_detections=3000, **SOFTMAX)
+    grads = [torch.randn(out.shape, generator=scenes.generator(seed)) for out in found[:2]]
+    options = ["xyxy", "center_size", [0.1, 0.1, 0.2, 0.2], 0.1, [400, 500], "softmax"]
+    arguments = [*grads, *inputs, None, None, *found[1:4], *options]
+    return torch.ops.torch_detops._detection_output_backward, arguments, {}
 
 
 def decode_boxes(seed):
@@ -115,6 +127,7 @@ CALLS = {
     "detection_output-classes": partial(
         detection_output, {"max_detections": 99}, dtype=torch.float16, shape=(60, 400)
     ),
+    "_detection_output_backward": detection_output_backward,
     "decode_boxes": decode_boxes,
     "encode_boxes": encode_boxes,
     "_coding_backward": coding_backward,

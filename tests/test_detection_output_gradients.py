@@ -1,12 +1,14 @@
 """Gradients of detection_output and decode_boxes, with the selection held fixed."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import torch_detops as detops
-from tests import scenes
+from tests import backends, op_calls, scenes
 from tests.detection_scenes import FLOATS, INF, NAN, centre_form, placed
 from tests.reference import detection_output as reference
 
@@ -41,23 +43,30 @@ def smooth_call(seed, coding, activation="none", n=12):
     return call | decoding | {"anchors": anchors}
 
 
-def gradients(function, call, names=("boxes", "scores")):
+def gradients(function, call, names=("boxes", "scores"), create_graph=False):
     """Of a fixed random weighting of the float outputs, padding included."""
     inputs = {name: call[name].detach().requires_grad_() for name in names}
     result = function(**call | inputs)
     outputs = [result] if torch.is_tensor(result) else result[:2]
     rng = scenes.generator(0)
     loss = sum((out.cpu() * torch.randn(out.shape, generator=rng)).sum() for out in outputs)
-    return [gradient.cpu() for gradient in torch.autograd.grad(loss, list(inputs.values()))]
+    grads = torch.autograd.grad(loss, list(inputs.values()), create_graph=create_graph)
+    return [gradient.cpu() for gradient in grads]
+
+
+@pytest.fixture(params=["kernel", "composed"])
+def our_gradients(request):
+    """Gradients that may be differentiated in turn are composed of torch's ops."""
+    return partial(gradients, detops.detection_output, create_graph=request.param == "composed")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("coding", [None, *CODINGS])
 @pytest.mark.seeded
-def test_gradients_equal_a_composed_pipeline(device, coding, activation):
+def test_gradients_equal_a_composed_pipeline(device, our_gradients, coding, activation):
     for seed in range(10):
         call = smooth_call(seed, coding, activation)
-        actual = gradients(detops.detection_output, placed(call, device, "class-major"))
+        actual = our_gradients(placed(call, device, "class-major"))
         expected = gradients(reference.detection_output, call)
         assert all(gradient.any() for gradient in expected)
         torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-12)
@@ -71,6 +80,67 @@ def test_gradcheck(device, coding, activation):
     assert torch.autograd.gradcheck(lambda *x: detops.detection_output(*x, **call)[:2], inputs)
 
 
+@pytest.mark.parametrize("classes", [1, 16, 17, 100])
+@pytest.mark.parametrize("dtypes", [(0, 2), (2, 3), (3, 1)], ids=str)
+def test_anchors_with_many_rows_and_classes(device, our_gradients, set_threads, classes, dtypes):
+    set_threads(3)
+    call = smooth_call(2, "corner", "softmax") | {"background": None, "multi_label": True}
+    rng = scenes.generator(classes)
+    call["boxes"] = torch.randn(2, 12, 4, generator=rng).to(FLOATS[dtypes[0]])
+    # Distinct logits, so that rounding cannot change which rows are chosen.
+    logits = torch.rand(2, 12, classes, generator=rng).argsort() / 16 + torch.arange(12)[:, None]
+    logits[:, :, 1:2] = -INF
+    call |= {"scores": logits.to(FLOATS[dtypes[1]]), "max_detections": 12 * classes + 70}
+    call["iou_threshold"] = 1
+    found = detops.detection_output(**placed(call, device))
+    assert found.counts.tolist() == [12 * classes] * 2
+
+    def of_the_same_rows(boxes, scores, **options):
+        decoding = {key: options[key] for key in ("anchors", *reference.DECODING_OPTIONS)}
+        labels, rows = (tensor.cpu() for tensor in found[2:4])
+        index, valid = (torch.arange(2)[:, None], rows), labels >= 0
+        chosen = scores.double().softmax(-1)[*index, labels]
+        return reference.decode(boxes.double(), **decoding)[index] * valid[
+            ..., None
+        ], chosen * valid
+
+    expected = gradients(of_the_same_rows, call)
+    torch.testing.assert_close(our_gradients(placed(call, device)), expected)
+
+
+@pytest.mark.parametrize("names", [("boxes", "scores"), ("boxes", "scores", "anchors")])
+def test_gradients_under_a_checkpoint(device, names):
+    call = smooth_call(0, "center_size", "softmax")
+    checkpointed = partial(checkpoint, detops.detection_output, use_reentrant=False)
+    actual = gradients(checkpointed, placed(call, device), names)
+    torch.testing.assert_close(actual, gradients(reference.detection_output, call, names))
+
+
+def test_batched_gradients_equal_single_ones(device):
+    call = placed(smooth_call(1, "center_size", "softmax", n=3), device)
+    inputs = call.pop("boxes"), call.pop("scores")
+    jacobian = partial(
+        torch.autograd.functional.jacobian,
+        lambda *x: detops.detection_output(*x, **call)[:2],
+        inputs,
+    )
+    torch.testing.assert_close(jacobian(vectorize=True), jacobian())
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_opcheck_of_the_backward_kernel(absent):
+    op, inputs, _ = op_calls.detection_output_backward(0)
+    inputs[absent] = None
+    with backends.cpu_kernels():
+        torch.library.opcheck(op.default, tuple(inputs))
+
+
+def test_the_backward_kernel_takes_rows_that_name_no_candidate_for_padding(device):
+    op, inputs, _ = op_calls.detection_output_backward(0)
+    inputs[8][0], inputs[8][1, ::2], inputs[9][1, 1::2] = 20, -5, 2**40
+    assert not any(grad.any() for grad in op(*backends.moved(inputs, device)))
+
+
 def test_gradients_are_differentiable(device):
     call = placed(smooth_call(1, "center_size", "softmax", n=3), device)
     inputs = [call.pop(name).requires_grad_() for name in ("boxes", "scores")]
@@ -79,44 +149,40 @@ def test_gradients_are_differentiable(device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])
-def test_gradients_have_the_dtype_of_their_input(device, dtype):
+def test_gradients_have_the_dtype_of_their_input(device, our_gradients, dtype):
     call = smooth_call(0, "center_size", "softmax") | {"variances": (0.1, 0.1, 0.2, 0.2)}
     call |= {name: call[name].to(dtype) for name in ("boxes", "scores", "anchors")}
-    actual = gradients(detops.detection_output, placed(call, device))
+    actual = our_gradients(placed(call, device))
     torch.testing.assert_close(actual, gradients(reference.detection_output, call))
     assert [gradient.dtype for gradient in actual] == [dtype, dtype]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("bad", [NAN, INF])
-def test_a_dropped_anchor_gets_zero_whatever_it_holds(device, activation, bad):
+def test_a_dropped_anchor_gets_zero_whatever_it_holds(device, our_gradients, activation, bad):
     """Padding rows must not send a gradient to anchor 0 or to the last one."""
     call = smooth_call(0, "center_size", activation) | {"max_detections": 50}
     call["boxes"][:, [0, -1]] = call["scores"][:, [0, -1]] = bad
     call["anchor_mask"] = call["scores"][..., 0].isfinite()
-    for gradient in gradients(detops.detection_output, placed(call, device)):
+    for gradient in our_gradients(placed(call, device)):
         assert gradient.isfinite().all() and gradient.any() and not gradient[:, [0, -1]].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 3), (2, 5, 0), (2, 5, 3)], ids=str)
 @pytest.mark.parametrize("max_detections", [0, 4])
-def test_no_detections_give_zero_gradients(device, shape, max_detections):
+def test_no_detections_give_zero_gradients(device, our_gradients, shape, max_detections):
     call = {"boxes": torch.ones(*shape[:2], 4), "scores": torch.ones(shape), "score_threshold": 2}
     call |= {"anchors": torch.ones(shape[1], 4), "activation": "softmax", "background": None}
-    actual = gradients(
-        detops.detection_output, placed(call, device) | {"max_detections": max_detections}
-    )
+    actual = our_gradients(placed(call, device) | {"max_detections": max_detections})
     torch.testing.assert_close(actual, [0 * call["boxes"], 0 * call["scores"]])
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["boxes", "scores"])
-def test_one_input_and_one_output_suffice(device, name):
+def test_one_input_and_one_output_suffice(device, our_gradients, name):
     call = smooth_call(3, "center_size", "sigmoid")
     (expected,) = gradients(reference.detection_output, call, [name])
-    torch.testing.assert_close(
-        gradients(detops.detection_output, placed(call, device), [name]), [expected]
-    )
+    torch.testing.assert_close(our_gradients(placed(call, device), [name]), [expected])
     call = placed(call, device)
     call[name].requires_grad_()
     found = detops.detection_output(**call)

@@ -16,9 +16,10 @@ from ._extension import has_kernels_for, ops, register
 
 # For the boxes or offsets, the anchors and the variances.
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
+DECODING_OPTIONS = "box_format", "coding", "variances", "max_log_scale", "clip_hw"
 
 
-def _kernel_suffices(grad: Tensor, for_anchors: bool) -> bool:
+def kernel_suffices(grad: Tensor, for_anchors: bool) -> bool:
     return (
         type(grad) is Tensor  # a compiler does better with ops that it can fuse
         and has_kernels_for(grad)
@@ -30,8 +31,8 @@ def _kernel_suffices(grad: Tensor, for_anchors: bool) -> bool:
 def _by_kernel(
     tensors: Sequence[Tensor | None], inverse: bool, options: Mapping[str, Any]
 ) -> Gradients:
-    names = "box_format", "coding", "variances", "max_log_scale", "clip_hw"
-    return ops._coding_backward.default(*tensors, inverse, *map(options.get, names)), None, None
+    values = map(options.get, DECODING_OPTIONS)
+    return ops._coding_backward.default(*tensors, inverse, *values), None, None
 
 
 @register("_coding_backward")
@@ -122,7 +123,7 @@ def decode_gradients(
     Without anchors, `offsets` are the boxes themselves. Only `for_anchors` are the gradients of the
     anchors and variances worked out.
     """
-    if anchors is not None and _kernel_suffices(grad, for_anchors):
+    if anchors is not None and kernel_suffices(grad, for_anchors):
         return _by_kernel((grad, offsets, anchors, anchor_variances, image_hw), False, options)
     dtype = compute_dtype(offsets, anchors, anchor_variances)
     if image_hw is not None or options["clip_hw"] is not None:
@@ -173,7 +174,7 @@ def encode_gradients(
     for_anchors: bool,
 ) -> Gradients:
     """Likewise, for the `boxes` that gave `offsets`."""
-    if _kernel_suffices(grad, for_anchors):
+    if kernel_suffices(grad, for_anchors):
         return _by_kernel((grad, boxes, anchors, anchor_variances, None), True, options)
     grad = _planes(grad, offsets.dtype)
     sizes, variances = _sizes_and_variances(grad, anchors, anchor_variances, options)

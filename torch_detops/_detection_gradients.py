@@ -1,4 +1,7 @@
-"""The backward pass of detection_output, with the selection held fixed."""
+"""The backward pass of detection_output, with the selection held fixed.
+
+The usual case goes to a kernel. The rest is in torch ops, which compile and differentiate.
+"""
 
 from typing import Any
 
@@ -6,12 +9,29 @@ import torch
 from torch import Tensor
 
 from ._autograd import Tensors
-from ._coding_gradients import decode_gradients
+from ._coding_gradients import DECODING_OPTIONS, decode_gradients, kernel_suffices
+from ._extension import ops, register
 
 
 def save(ctx: Any, inputs: Tensors, output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:5], *output[1:4])
     ctx.set_materialize_grads(False)
+
+
+def _by_kernel(ctx: Any, saved: Tensors, grads: Tensors) -> Tensors:
+    values = map(ctx.options.get, (*DECODING_OPTIONS, "activation"))
+    results = ops._detection_output_backward.default(*grads, *saved, *values)
+    return [None if grad is None else result for grad, result in zip(grads, results, strict=True)]
+
+
+@register("_detection_output_backward")
+def _fake_backward(
+    boxes_grad: Tensor | None, scores_grad: Tensor | None, boxes: Tensor, scores: Tensor, *args: Any
+) -> tuple[Tensor, ...]:
+    return tuple(
+        like.new_empty((0 if grad is None else like.shape[0], *like.shape[1:]))
+        for grad, like in ((boxes_grad, boxes), (scores_grad, scores))
+    )
 
 
 class _Selection:
@@ -35,9 +55,9 @@ class _Selection:
 
 
 def _box_gradients(
-    ctx: Any, grad: Tensor, selection: _Selection
+    ctx: Any, saved: Any, grad: Tensor, selection: _Selection
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    boxes, _, anchors, variances, image_hw = ctx.saved_tensors[:5]
+    boxes, _, anchors, variances, image_hw = saved[:5]
     inputs = boxes, anchors, None if anchors is None else variances
     rows: list[Any] = [t if t is None else selection.gather_boxes(t) for t in inputs]
     for_anchors = any(ctx.needs_input_grad[2:4])
@@ -53,8 +73,8 @@ def _box_gradients(
     return boxes_grad, anchors_grad, variances_grad
 
 
-def _score_gradient(ctx: Any, grad: Tensor, selection: _Selection) -> Tensor:
-    logits, scores = ctx.saved_tensors[1], ctx.saved_tensors[5]
+def _score_gradient(ctx: Any, saved: Any, grad: Tensor, selection: _Selection) -> Tensor:
+    logits, scores = saved[1], saved[5]
     activation = ctx.options["activation"]
     if activation != "none":
         grad = grad * (scores * (1 - scores) if activation == "sigmoid" else scores)
@@ -77,14 +97,19 @@ def _score_gradient(ctx: Any, grad: Tensor, selection: _Selection) -> Tensor:
 def backward(
     ctx: Any, boxes_grad: Tensor | None, scores_grad: Tensor | None, *unused: None
 ) -> Tensors:
-    *inputs, _, _, labels, anchor_indices = ctx.saved_tensors
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad  # a checkpoint unpacks only once
+    given = [grad for grad in (boxes_grad, scores_grad) if grad is not None]
+    if given and all(kernel_suffices(grad, any(needs[2:4])) for grad in given):
+        wanted = boxes_grad if needs[0] else None, scores_grad if needs[1] else None
+        return _by_kernel(ctx, saved, wanted)
+    *inputs, _, _, labels, anchor_indices = saved
     grads: list[Tensor | None] = [None] * 4
     if 0 in inputs[1].shape:  # nothing to index
         grads = [tensor if tensor is None else torch.zeros_like(tensor) for tensor in inputs]
     else:
         selection = _Selection(labels, anchor_indices)
         if boxes_grad is not None:
-            grads[0], grads[2], grads[3] = _box_gradients(ctx, boxes_grad, selection)
-        if scores_grad is not None and ctx.needs_input_grad[1]:
-            grads[1] = _score_gradient(ctx, scores_grad, selection)
+            grads[0], grads[2], grads[3] = _box_gradients(ctx, saved, boxes_grad, selection)
+        if scores_grad is not None and needs[1]:
+            grads[1] = _score_gradient(ctx, saved, scores_grad, selection)
     return grads

@@ -23,6 +23,10 @@ void copy(const Context& context, void* to, const void* from, int64_t bytes) {
   if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_of(context)));
 }
 
+void clear(const Context& context, void* memory, int64_t bytes) {
+  if (bytes) check(cudaMemsetAsync(memory, 0, bytes, stream_of(context)));
+}
+
 void copy_to_host(const Context& context, void* to, const void* from, int64_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
   check(cudaStreamSynchronize(stream_of(context)));

@@ -39,6 +39,9 @@ void set_device(int index);
 // Queues a copy within the device.
 void copy(const Context& context, void* to, const void* from, int64_t bytes);
 
+// Queues a fill with zeros.
+void clear(const Context& context, void* memory, int64_t bytes);
+
 // Waits for the stream.
 void copy_to_host(const Context& context, void* to, const void* from, int64_t bytes);
 

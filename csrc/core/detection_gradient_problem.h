@@ -1,0 +1,145 @@
+// All that a back end needs for the gradients of detection_output's boxes and scores.
+//
+// It clears them, groups each image's rows by anchor, and calls `pull_back` once for each group.
+#pragma once
+
+#include "core/detection_problem.h"
+#include "core/narrow.h"
+
+namespace detops {
+
+struct DetectionGradientProblem {
+  int64_t num_images, num_anchors, num_classes, max_detections;
+  BoxSource source;
+  bool boxes_per_class;
+  View scores;  // [B, N, C]
+  Activation activation;
+
+  View out_scores, labels, anchor_indices;  // [B, K]
+  View out_boxes_grad;                      // [B, K, 4], optional
+  View out_scores_grad;                     // [B, K], optional
+
+  // Contiguous, like the inputs in shape and dtype. One whose output has no gradient has no bytes.
+  void *boxes_grad, *scores_grad;
+  int64_t boxes_grad_bytes, scores_grad_bytes;
+
+  // num_anchors for padding, and for whatever else names no candidate.
+  DETOPS_INLINE int64_t anchor_of(int64_t image, int64_t row) const {
+    const uint64_t anchor = cell<int64_t>(anchor_indices, image, row);
+    const uint64_t label = cell<int64_t>(labels, image, row);
+    const bool exists =
+        anchor < static_cast<uint64_t>(num_anchors) && label < static_cast<uint64_t>(num_classes);
+    return exists ? anchor : num_anchors;
+  }
+
+  // The anchor has the `count` ascending rows `row_at(i)`, whose labels differ. S and Score are the
+  // compute types of the boxes and scores.
+  template <class S, class Score, class RowAt>
+  DETOPS_INLINE void pull_back(int64_t image, int64_t anchor, int64_t count, RowAt row_at) const {
+    if (out_boxes_grad) pull_back_boxes<S>(image, anchor, count, row_at);
+    if (out_scores_grad) pull_back_scores<Score>(image, anchor, count, row_at);
+  }
+
+ private:
+  template <class T>
+  static DETOPS_INLINE T cell(const View& view, int64_t image, int64_t row) {
+    return view.at<T>(image * view.stride[0] + row * view.stride[1]);
+  }
+
+  template <class S, class RowAt>
+  DETOPS_INLINE void pull_back_boxes(int64_t image, int64_t anchor, int64_t count,
+                                     RowAt row_at) const {
+    const int64_t slot = image * num_anchors + anchor;
+    Box<S> sum = {};
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = row_at(i), label = cell<int64_t>(labels, image, row);
+      const Box<S> raw = source.raw_box<S>(image, anchor, label);
+      const Box<S> part = source.pull_back(
+          image, raw, source.anchors ? source.anchor_box<S>(image, anchor) : raw,
+          source.variances_of<S>(image, anchor), BoxSource::row<S>(out_boxes_grad, image, row));
+      if (boxes_per_class) write_box(slot * num_classes + label, part);
+      sum = {sum.x1 + part.x1, sum.y1 + part.y1, sum.x2 + part.x2, sum.y2 + part.y2};
+    }
+    if (!boxes_per_class) write_box(slot, sum);
+  }
+
+  template <class S>
+  DETOPS_INLINE void write_box(int64_t slot, const Box<S>& box) const {
+    const S values[4] = {box.x1, box.y1, box.x2, box.y2};
+    for (int k = 0; k < 4; ++k)
+      write_float(boxes_grad, source.boxes.dtype, 4 * slot + k, values[k]);
+  }
+
+  // What a row gives its own logit, apart from the share that a softmax takes from them all.
+  DETOPS_INLINE double own_slope(int64_t image, int64_t row) const {
+    const double grad = cell<double>(out_scores_grad, image, row);
+    if (activation == Activation::kNone) return grad;
+    const double score = cell<double>(out_scores, image, row);
+    return grad * (activation == Activation::kSigmoid ? score * (1 - score) : score);
+  }
+
+  template <class Score, class RowAt>
+  DETOPS_INLINE void pull_back_scores(int64_t image, int64_t anchor, int64_t count,
+                                      RowAt row_at) const {
+    const int64_t from = image * scores.stride[0] + anchor * scores.stride[1];
+    const int64_t to = (image * num_anchors + anchor) * num_classes;
+    const bool softmax = activation == Activation::kSoftmax;
+    Share<Score> share = {};
+    if (softmax) {
+      double weight = 0;
+      for (int64_t i = 0; i < count; ++i) weight += own_slope(image, row_at(i));
+      share = write_shares<Score>(from, to, weight);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = row_at(i), label = cell<int64_t>(labels, image, row);
+      const Score shared =
+          softmax ? share.of(scores.at<Score>(from + label * scores.stride[2])) : 0;
+      write_float(scores_grad, scores.dtype, to + label, own_slope(image, row) + shared);
+    }
+  }
+
+  // A logit's gradient through the total of its softmax.
+  template <class Score>
+  struct Share {
+    Score peak, scale;
+    DETOPS_INLINE Score of(Score logit) const { return exp(logit - peak) * scale; }
+  };
+
+  // Logits come in fixed groups, which a CPU turns into vectors and a GPU loads together.
+  template <class Score>
+  DETOPS_INLINE void read_logits(int64_t from, int64_t first, Score* logits) const {
+    const int64_t step = scores.stride[2], start = from + first * step, left = num_classes - first;
+    if (scores.dtype == kDTypeOf<Score> && left >= kSoftmaxSums) {
+      for (int k = 0; k < kSoftmaxSums; ++k) logits[k] = scores.as<Score>()[start + k * step];
+    } else {
+      for (int k = 0; k < kSoftmaxSums; ++k) {
+        logits[k] = k < left ? scores.at<Score>(start + k * step) : -kInfinity<Score>;
+      }
+    }
+  }
+
+  template <class Score>
+  DETOPS_INLINE Share<Score> write_shares(int64_t from, int64_t to, double weight) const {
+    Score logits[kSoftmaxSums], sums[kSoftmaxSums] = {}, peak = -kInfinity<Score>;
+    for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
+      read_logits(from, first, logits);
+      for (const Score logit : logits) peak = max(peak, logit);
+    }
+    for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
+      read_logits(from, first, logits);
+      for (int k = 0; k < kSoftmaxSums; ++k) sums[k] += exp(logits[k] - peak);
+    }
+    const Share<Score> share = {peak, static_cast<Score>(-weight / pairwise_sum(sums))};
+    for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
+      read_logits(from, first, logits);
+      for (Score& value : logits) value = share.of(value);
+      for (int k = 0; k < kSoftmaxSums; ++k) {
+        if (first + k < num_classes)
+          write_float(scores_grad, scores.dtype, to + first + k, logits[k]);
+      }
+    }
+    return share;
+  }
+};
+
+}  // namespace detops
