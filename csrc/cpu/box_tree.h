@@ -5,8 +5,8 @@
 #pragma once
 
 #include "core/matching.h"
+#include "cpu/box_lanes.h"
 #include "cpu/runtime.h"
-#include "cpu/simd.h"
 
 namespace detops::cpu::DETOPS_ISA {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/box_source.h"
-#include "cpu/simd.h"
+#include "cpu/box_lanes.h"
 
 namespace detops::cpu::DETOPS_ISA {
 

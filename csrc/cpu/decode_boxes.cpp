@@ -1,3 +1,4 @@
+#include "cpu/box_lanes.h"
 #include "cpu/decode.h"
 #include "cpu/dispatch.h"
 #include "cpu/read.h"

@@ -1,4 +1,5 @@
 // detection_match: walk each image's predictions by score, settling up to 64 slots at once.
+#include "cpu/box_lanes.h"
 #include "cpu/dispatch.h"
 #include "cpu/match_turns.h"
 #include "cpu/read.h"

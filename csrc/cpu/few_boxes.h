@@ -4,6 +4,7 @@
 
 #include "core/nms_problem.h"
 #include "core/order.h"
+#include "cpu/box_lanes.h"
 #include "cpu/read.h"
 
 namespace detops::cpu::DETOPS_ISA {

@@ -4,6 +4,7 @@
 // grid, and in a tree if the grid proves a bad fit. Each only skips pairs that cannot suppress.
 #pragma once
 
+#include "cpu/box_lanes.h"
 #include "cpu/kept_grid.h"
 #include "cpu/kept_list.h"
 #include "cpu/kept_tree.h"

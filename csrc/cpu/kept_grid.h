@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "core/grid.h"
+#include "cpu/box_lanes.h"
 #include "cpu/runtime.h"
-#include "cpu/simd.h"
 #include "cpu/sort.h"
 
 namespace detops::cpu::DETOPS_ISA {

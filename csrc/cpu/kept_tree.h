@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
+#include "cpu/box_lanes.h"
 #include "cpu/runtime.h"
-#include "cpu/simd.h"
 
 namespace detops::cpu::DETOPS_ISA {
 

@@ -1,5 +1,6 @@
 // multibox_target: match each image, mine its negatives, then write every output once.
 #include "core/coder.h"
+#include "cpu/box_lanes.h"
 #include "cpu/dispatch.h"
 #include "cpu/matcher.h"
 #include "cpu/miner.h"
