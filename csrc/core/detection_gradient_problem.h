@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/detection_problem.h"
-#include "core/narrow.h"
+#include "core/softmax_share.h"
 
 namespace detops {
 
@@ -32,12 +32,12 @@ struct DetectionGradientProblem {
     return exists ? anchor : num_anchors;
   }
 
-  // The anchor has the `count` ascending rows `row_at(i)`, whose labels differ. S and Score are the
-  // compute types of the boxes and scores.
-  template <class S, class Score, class RowAt>
+  // The anchor has the `count` ascending rows `row_at(i)`, whose labels differ. S is the compute
+  // type of the boxes. T is that of the scores, or a vector of it.
+  template <class S, class T, class RowAt>
   DETOPS_INLINE void pull_back(int64_t image, int64_t anchor, int64_t count, RowAt row_at) const {
     if (out_boxes_grad) pull_back_boxes<S>(image, anchor, count, row_at);
-    if (out_scores_grad) pull_back_scores<Score>(image, anchor, count, row_at);
+    if (out_scores_grad) pull_back_scores<T>(image, anchor, count, row_at);
   }
 
  private:
@@ -78,67 +78,26 @@ struct DetectionGradientProblem {
     return grad * (activation == Activation::kSigmoid ? score * (1 - score) : score);
   }
 
-  template <class Score, class RowAt>
+  template <class T, class RowAt>
   DETOPS_INLINE void pull_back_scores(int64_t image, int64_t anchor, int64_t count,
                                       RowAt row_at) const {
-    const int64_t from = image * scores.stride[0] + anchor * scores.stride[1];
-    const int64_t to = (image * num_anchors + anchor) * num_classes;
+    using Score = ScalarOf<T>;
+    const LogitRow logits{scores, image * scores.stride[0] + anchor * scores.stride[1],
+                          num_classes};
+    const int64_t first = (image * num_anchors + anchor) * num_classes;
     const bool softmax = activation == Activation::kSoftmax;
-    Share<Score> share = {};
+    SoftmaxShare<Score> share = {};
     if (softmax) {
       double weight = 0;
       for (int64_t i = 0; i < count; ++i) weight += own_slope(image, row_at(i));
-      share = write_shares<Score>(from, to, weight);
+      share = logits.write_shares<T>(
+          weight, static_cast<char*>(scores_grad) + first * element_bytes(scores.dtype));
     }
     for (int64_t i = 0; i < count; ++i) {
       const int64_t row = row_at(i), label = cell<int64_t>(labels, image, row);
-      const Score shared =
-          softmax ? share.of(scores.at<Score>(from + label * scores.stride[2])) : 0;
-      write_float(scores_grad, scores.dtype, to + label, own_slope(image, row) + shared);
+      const Score shared = softmax ? share.of(logits.at<Score>(label)) : 0;
+      write_float(scores_grad, scores.dtype, first + label, own_slope(image, row) + shared);
     }
-  }
-
-  // A logit's gradient through the total of its softmax.
-  template <class Score>
-  struct Share {
-    Score peak, scale;
-    DETOPS_INLINE Score of(Score logit) const { return exp(logit - peak) * scale; }
-  };
-
-  // Logits come in fixed groups, which a CPU turns into vectors and a GPU loads together.
-  template <class Score>
-  DETOPS_INLINE void read_logits(int64_t from, int64_t first, Score* logits) const {
-    const int64_t step = scores.stride[2], start = from + first * step, left = num_classes - first;
-    if (scores.dtype == kDTypeOf<Score> && left >= kSoftmaxSums) {
-      for (int k = 0; k < kSoftmaxSums; ++k) logits[k] = scores.as<Score>()[start + k * step];
-    } else {
-      for (int k = 0; k < kSoftmaxSums; ++k) {
-        logits[k] = k < left ? scores.at<Score>(start + k * step) : -kInfinity<Score>;
-      }
-    }
-  }
-
-  template <class Score>
-  DETOPS_INLINE Share<Score> write_shares(int64_t from, int64_t to, double weight) const {
-    Score logits[kSoftmaxSums], sums[kSoftmaxSums] = {}, peak = -kInfinity<Score>;
-    for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
-      read_logits(from, first, logits);
-      for (const Score logit : logits) peak = max(peak, logit);
-    }
-    for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
-      read_logits(from, first, logits);
-      for (int k = 0; k < kSoftmaxSums; ++k) sums[k] += exp(logits[k] - peak);
-    }
-    const Share<Score> share = {peak, static_cast<Score>(-weight / pairwise_sum(sums))};
-    for (int64_t first = 0; first < num_classes; first += kSoftmaxSums) {
-      read_logits(from, first, logits);
-      for (Score& value : logits) value = share.of(value);
-      for (int k = 0; k < kSoftmaxSums; ++k) {
-        if (first + k < num_classes)
-          write_float(scores_grad, scores.dtype, to + first + k, logits[k]);
-      }
-    }
-    return share;
   }
 };
 

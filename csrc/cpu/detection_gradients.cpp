@@ -30,8 +30,8 @@ void pull_back_image(const Problem problem, int64_t image) {
   for (int64_t begin = 0, end = 0; begin < count; begin = end) {
     const uint64_t anchor = keys[begin] >> kKeyIndexBits;
     while (end < count && keys[end] >> kKeyIndexBits == anchor) ++end;
-    problem.pull_back<S, Score>(image, anchor, end - begin,
-                                [=](int64_t i) { return key_index(keys[begin + i]); });
+    problem.pull_back<S, Vec<Score>>(image, anchor, end - begin,
+                                     [=](int64_t i) { return key_index(keys[begin + i]); });
   }
 }
 
