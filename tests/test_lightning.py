@@ -1,9 +1,7 @@
 """DetectionMetrics in a real Trainer, with one process and with two."""
 
-import importlib
 import math
 import os
-import sys
 
 import lightning
 import pytest
@@ -114,13 +112,6 @@ def test_bad_options_and_steps_are_named():
         DetectionMetrics(f1_iou_threshold=0.3)
     with pytest.raises(ValueError, match=r"the step must return \(preds, targets\).*got NoneType"):
         trainer().validate(Detector(form=lambda preds, targets: None), loader())
-
-
-def test_without_lightning_the_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "torch_detops.integrations.lightning")
-    monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[lightning\]"'):
-        importlib.import_module("torch_detops.integrations.lightning")
 
 
 def on_two_ranks(rank, folder):

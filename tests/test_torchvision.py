@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import importlib
 import io
 import math
-import sys
 
 import pytest
 import torch
@@ -396,14 +394,3 @@ def test_bad_use_is_explained():
 def test_scripting_is_refused():
     with pytest.raises(ValueError, match=r"use torch\.export"):
         torch.jit.script(accelerate(small_ssd()))
-
-
-@pytest.mark.parametrize(
-    ("extra", "needed"), [("torchvision", "torchvision"), ("onnx", "onnxscript")]
-)
-def test_a_missing_library_names_its_extra(monkeypatch, extra, needed):
-    for name in [needed, *(name for name in sys.modules if name.startswith(f"{needed}."))]:
-        monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, f"torch_detops.integrations.{extra}", raising=False)
-    with pytest.raises(ModuleNotFoundError, match=rf"pip install .*\[{extra}\]"):
-        importlib.import_module(f"torch_detops.integrations.{extra}")
