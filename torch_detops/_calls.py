@@ -29,14 +29,14 @@ def traceable_call(op: Any) -> Call:
 
 def eager_call(op: Any, defaults: Mapping[str, Any]) -> Call:
     """The same, leaving out options that are their `defaults`, as each is parsed anew."""
-    invoke = with_value_errors(op)
+    invoke, invoke_directly = with_value_errors(op), with_value_errors(dispatch)
     slots = [(i, name, defaults.get(name)) for i, name in enumerate(option_names(op))]
 
     def call(inputs: Sequence[Any], options: Options) -> Any:
         given = {name: options[i] for i, name, default in slots if options[i] is not default}
         if has_torch_function(inputs):
             return invoke(*inputs, **given)
-        return dispatch(op._handle, *inputs, **given)
+        return invoke_directly(op._handle, *inputs, **given)
 
     return call
 

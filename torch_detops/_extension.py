@@ -55,22 +55,27 @@ def has_kernels_for(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and cuda_version is not None)
 
 
+def raise_if_bad_input(error: RuntimeError) -> None:
+    """From 2.15 on, torch turns the ValueError for bad input into a RuntimeError."""
+    if re.match(r"\w+: .+ must .+, got ", str(error)):
+        raise ValueError(str(error)) from None
+
+
 def with_value_errors(op: Callable[..., Any]) -> Callable[..., Any]:
-    """`op`, raising ValueError for bad input. From 2.15 on, torch turns it into a RuntimeError."""
+    """`op`, raising ValueError for bad input."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return op(*args, **kwargs)
         except RuntimeError as error:
-            if re.match(r"\w+: .+ must .+, got ", str(error)):
-                raise ValueError(str(error)) from None
+            raise_if_bad_input(error)
             raise
 
     return op if torch.__version__ < "2.15.0.dev0" else call
 
 
 # `dispatch(op._handle, ...)` saves an eager call up to 1 µs. It skips __torch_function__.
-dispatch = with_value_errors(torch._C._dispatch_call_boxed)
+dispatch = torch._C._dispatch_call_boxed
 
 
 def register(name: str, *, differentiable: bool = False) -> Callable[[Callable[..., Any]], Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
-from ._extension import dispatch, ops, register, with_value_errors
+from ._extension import dispatch, ops, raise_if_bad_input, register, with_value_errors
 
 _nms = with_value_errors(ops.nms.default)
 _NMS_HANDLE = ops.nms.default._handle
@@ -50,9 +50,13 @@ def nms(
         and not is_dynamo_compiling()
         and not has_torch_function_variadic(boxes, scores, iou_threshold, labels)
     ):
-        if labels is None:
-            return dispatch(_NMS_HANDLE, boxes, scores, iou_threshold)
-        return dispatch(_NMS_HANDLE, boxes, scores, iou_threshold, labels)
+        try:  # a wrapper would be a twentieth of a small call
+            if labels is None:
+                return dispatch(_NMS_HANDLE, boxes, scores, iou_threshold)
+            return dispatch(_NMS_HANDLE, boxes, scores, iou_threshold, labels)
+        except RuntimeError as error:
+            raise_if_bad_input(error)
+            raise
     return _nms(
         boxes, scores, iou_threshold, labels, score_threshold=score_threshold, max_output=max_output
     )
