@@ -94,10 +94,8 @@ def detection_match(
     ([[0, 1], [1, 0]], [1, 0])
     """
     op = "detection_match"
-    preds, gts = (
-        (pred_boxes, pred_scores, pred_labels, pred_images),
-        (gt_boxes, gt_labels, gt_images),
-    )
+    preds = pred_boxes, pred_scores, pred_labels, pred_images
+    gts = gt_boxes, gt_labels, gt_images
     thresholds = as_grid(op, "iou_thresholds", iou_thresholds)
     ends = flattened(as_ranges(op, area_ranges))
     options = box_format, pixel_offset, thresholds, ends, max_det, matching
