@@ -49,8 +49,9 @@ def test_a_freed_output_is_reused_and_overwritten(mebibytes):
 
 
 @pytest.mark.parametrize("isa", detops.available_cpu_isas())
-def test_a_gradient_past_the_caches_is_cleared_between_rows_at_any_alignment(isa):
-    count, classes = 210_001, 81
+@pytest.mark.parametrize("count", [30_001, 210_001], ids=["5 MB", "34 MB"])
+def test_a_large_gradient_is_cleared_between_rows_at_any_alignment(isa, count):
+    classes = 81
     logits = torch.zeros((), dtype=torch.bfloat16).expand(1, count, classes).requires_grad_()
     offsets, matched = torch.zeros(1, count, 4), torch.full((1, count), -2)
     matched[0, 5::1009] = matched[0, 4096:4500] = matched[0, 4600:4700] = -1
