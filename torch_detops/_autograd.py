@@ -18,6 +18,14 @@ def is_transformed() -> bool:
     )
 
 
+def fake_gradients(inputs: Sequence[Tensor], grads: Tensors) -> tuple[Tensor, ...]:
+    """What a backward kernel returns: an input whose output has no gradient gets no images."""
+    return tuple(
+        like.new_empty((0 if grad is None else like.shape[0], *like.shape[1:]))
+        for like, grad in zip(inputs, grads, strict=True)
+    )
+
+
 def differentiable(
     op: Any,
     defaults: Mapping[str, Any],

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import Tensors
+from ._autograd import Tensors, fake_gradients
 from ._coding_gradients import DECODING_OPTIONS, decode_gradients, kernel_suffices
 from ._extension import ops, register
 
@@ -25,13 +25,8 @@ def _by_kernel(ctx: Any, saved: Tensors, grads: Tensors) -> Tensors:
 
 
 @register("_detection_output_backward")
-def _fake_backward(
-    boxes_grad: Tensor | None, scores_grad: Tensor | None, boxes: Tensor, scores: Tensor, *args: Any
-) -> tuple[Tensor, ...]:
-    return tuple(
-        like.new_empty((0 if grad is None else like.shape[0], *like.shape[1:]))
-        for grad, like in ((boxes_grad, boxes), (scores_grad, scores))
-    )
+def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
+    return fake_gradients(args[2:4], args[:2])
 
 
 class _Selection:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._autograd import Tensors, differentiable, is_transformed
+from ._autograd import Tensors, differentiable, fake_gradients, is_transformed
 from ._dtypes import compute_dtype
 from ._extension import has_kernels_for, ops, register
 from .targets import IGNORED, Targets
@@ -97,10 +97,7 @@ def _fake_loss(
 
 @register("_multibox_loss_backward")
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(
-        preds.new_empty((0 if grad is None else preds.shape[0], *preds.shape[1:]))
-        for preds, grad in zip(args[:2], args[-2:], strict=True)
-    )
+    return fake_gradients(args[:2], args[-2:])
 
 
 def _save(ctx: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:

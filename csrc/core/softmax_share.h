@@ -29,12 +29,11 @@ struct LogitRow {
   // Writes -weight times the softmax to `row`, in the logits' dtype. T is a scalar or a vector.
   template <class T>
   DETOPS_INLINE SoftmaxShare<ScalarOf<T>> write_shares(double weight, void* row) const {
-    // A type that is chosen outside the loops leaves them free of branches.
-    if (sizeof(ScalarOf<T>) == 8 || logits.dtype == DType::kFloat32) {
-      return write_shares<T, kDTypeOf<ScalarOf<T>>>(weight, row);
-    }
-    return logits.dtype == DType::kFloat16 ? write_shares<T, DType::kFloat16>(weight, row)
-                                           : write_shares<T, DType::kBFloat16>(weight, row);
+    SoftmaxShare<ScalarOf<T>> share;
+    with_stored_type<ScalarOf<T>>(logits.dtype, [&](auto stored) {
+      share = write_shares<T, decltype(stored)::kValue>(weight, row);
+    });
+    return share;
   }
 
  private:
@@ -86,7 +85,7 @@ struct LogitRow {
     const SoftmaxShare<S> share = {peak, static_cast<S>(-weight / total)};
     for (int64_t first = 0; first < classes; first += kGroup) {
       Group<T> group = read<T, kStored>(first);
-      for (T& part : group.parts) part = share.of(part);
+      for (int k = 0; k < kParts; ++k) group.parts[k] = share.of(group.parts[k]);
       const Values<S> values = bit_cast<Values<S>>(group);
       if (first + kGroup <= classes) {
         for (int k = 0; k < kGroup; ++k) write_float(row, kStored, first + k, values.of_class[k]);

@@ -104,4 +104,22 @@ inline __attribute__((always_inline)) void with_compute_type(DType dtype, Functi
   }
 }
 
+template <DType kDType>
+struct KnownType {
+  static constexpr DType kValue = kDType;
+};
+
+// Calls `function` with the KnownType of `dtype`, whose compute type is S. Choosing it outside a
+// loop leaves that free of branches, so that its loads can wait for memory together.
+template <class S, class Function>
+DETOPS_INLINE void with_stored_type(DType dtype, Function function) {
+  if (sizeof(S) == 8 || dtype == DType::kFloat32) {
+    function(KnownType<kDTypeOf<S>>{});
+  } else if (dtype == DType::kFloat16) {
+    function(KnownType<DType::kFloat16>{});
+  } else {
+    function(KnownType<DType::kBFloat16>{});
+  }
+}
+
 }  // namespace detops

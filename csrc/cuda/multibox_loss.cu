@@ -120,19 +120,6 @@ void weigh_losses(Problem problem, LossWeights* weights) {
   if (threadIdx.x == 0) *weights = problem.weights(positives);
 }
 
-// Calls `function` with a view of the same data, without strides, whose dtype the compiler knows.
-// Choosing the type outside a loop lets its loads wait for memory together.
-template <class Score, class Function>
-DETOPS_DEVICE void with_known_type(const View& scores, Function function) {
-  if (sizeof(Score) == 8 || scores.dtype == DType::kFloat32) {
-    function(View{scores.data, kDTypeOf<Score>});
-  } else if (scores.dtype == DType::kFloat16) {
-    function(View{scores.data, DType::kFloat16});
-  } else {
-    function(View{scores.data, DType::kBFloat16});
-  }
-}
-
 template <class S>
 struct SoftmaxRows {
   struct Row {
@@ -170,7 +157,8 @@ void write_gradients(Problem problem, int rows, const LossWeights* weights) {
   __syncthreads();
   if (!problem.cls_grad || classes == 0) return;
 
-  with_known_type<S>(logits, [&](const View& typed) {
+  with_stored_type<S>(logits.dtype, [&](auto stored) {
+    const View typed{logits.data, decltype(stored)::kValue};
     constexpr int kLoads = 8;  // that wait for memory together
     const int row_step = kThreads / classes, column_step = kThreads % classes;
     int row = threadIdx.x / classes, column = threadIdx.x % classes;
