@@ -9,38 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_detops as detops
 from tests import backends, op_calls, scenes
-from tests.detection_scenes import FLOATS, INF, NAN, centre_form, placed
+from tests.detection_scenes import FLOATS, INF, NAN, placed, smooth_call
 from tests.reference import detection_output as reference
 
 CODINGS = ["center_size", "corner", "corner_size"]
 ACTIVATIONS = ["none", "sigmoid", "softmax"]
-
-
-def smooth_call(seed, coding, activation="none", n=12):
-    """float64 arguments with no tie, and with boxes on both sides of each clamp."""
-    pick, rng = scenes.picker(seed), scenes.generator(seed)
-    shape = pick([(2, n, 4), (2, n, 3, 4)])
-    box_format = pick(["xyxy", "cxcywh"])
-    anchors = scenes.one_pile(2 * n, rng).double().view(2, n, 4)
-    anchors = centre_form(anchors) if box_format == "cxcywh" else anchors
-    anchors = pick([anchors, anchors[0]])
-    call = {
-        "boxes": torch.randn(shape, generator=rng, dtype=torch.float64),
-        "scores": torch.randn(2, n, 3, generator=rng, dtype=torch.float64),
-        "box_format": box_format,
-        "clip_hw": pick([None, (90, 140), torch.tensor([[150, 100], [110, 130]])]),
-        "activation": activation,
-        "background": pick([None, 0]),
-        "multi_label": pick([True, True, False]),
-        "max_detections": pick([4, 3 * n]),
-    }
-    if coding is None:
-        call["boxes"] += anchors if len(shape) == 3 else anchors[..., None, :]
-        return call
-    per_anchor = torch.rand(anchors.shape, generator=rng, dtype=torch.float64) / 4
-    variances = pick([(0.1, 0.15, 0.2, 0.25), per_anchor])
-    decoding = {"coding": coding, "variances": variances, "max_log_scale": pick([None, 0.05])}
-    return call | decoding | {"anchors": anchors}
 
 
 def gradients(function, call, names=("boxes", "scores"), create_graph=False):

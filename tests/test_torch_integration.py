@@ -254,3 +254,22 @@ def test_none_for_a_tensor_is_named(name):
     first = next(iter(arguments))
     with pytest.raises(ValueError, match=f"^{op.__name__}: {first} must be a tensor, got None$"):
         op(**arguments | {first: None})
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_raw_op_in_a_frame_that_the_compiler_skips(requires_grad):
+    offsets, _, anchors = head()
+
+    def decode(offsets):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # inside a loop, it leaves the whole frame to Python
+            offsets = ops.decode_boxes(offsets, anchors) / 100
+        return offsets
+
+    results = []
+    for function in decode, torch.compile(decode, backend="aot_eager"):
+        boxes = function(offsets.requires_grad_(requires_grad))
+        results.append(
+            [boxes, *(torch.autograd.grad(boxes.sum(), offsets) if requires_grad else ())]
+        )
+    assert_equal(*results)

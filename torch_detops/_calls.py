@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import has_torch_function
 
 from ._extension import dispatch, with_value_errors
 
+Tensors = Sequence[Tensor | None]
 # An op's keyword arguments, in the order of its schema. A dict would be a tenth of a small call.
 Options = tuple[Any, ...]
 Call = Callable[[Sequence[Any], Options], Any]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import is_transformed
 from ._dtypes import compute_dtype
 from ._extension import has_kernels_for, ops, register
+from ._transforms import is_transformed
 
 # For the boxes or offsets, the anchors and the variances.
 Gradients = tuple[Tensor, Tensor | None, Tensor | None]
@@ -86,7 +86,6 @@ def _sizes_and_variances(
     return sizes, _planes(variances, like.dtype)
 
 
-@torch.no_grad()
 def _escapes_clipping(
     offsets: Tensor,
     anchors: Tensor | None,
@@ -100,7 +99,8 @@ def _escapes_clipping(
         offsets, anchors, variances = torch.zeros_like(offsets), offsets, None
         kept = {"box_format": options["box_format"], "coding": "corner"}
     per_class = offsets.dim() == 4
-    inputs = offsets.movedim(0, 2) if per_class else offsets, anchors, variances
+    tensors = offsets.movedim(0, 2) if per_class else offsets, anchors, variances, image_hw
+    *inputs, image_hw = (None if tensor is None else tensor.detach() for tensor in tensors)
     decode = ops.decode_boxes.default
     with torch._C._AutoDispatchBelowAutograd():
         same = decode(*inputs, **kept) == decode(

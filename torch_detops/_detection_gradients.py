@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import Tensors, fake_gradients
+from ._autograd import fake_gradients
+from ._calls import Tensors
 from ._coding_gradients import DECODING_OPTIONS, decode_gradients, kernel_suffices
 from ._extension import ops, register
 
 
-def save(ctx: Any, inputs: Tensors, output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output[1:4])
+def save(ctx: Any, inputs: Tensors, output: tuple[Tensor, ...]) -> Tensors:
     ctx.set_materialize_grads(False)
+    return *inputs[:5], *output[1:4]
 
 
 def _by_kernel(ctx: Any, saved: Tensors, grads: Tensors) -> Tensors:
@@ -61,9 +62,9 @@ def _box_gradients(
     )
     boxes_grad, anchors_grad, variances_grad = (
         selection.scatter_boxes(row_grad, tensor)
-        if row_grad is not None and tensor is not None and tensor.requires_grad
+        if row_grad is not None and tensor is not None and ctx.needs_input_grad[i]
         else None
-        for row_grad, tensor in zip(row_grads, inputs, strict=True)
+        for row_grad, tensor, i in zip(row_grads, inputs, (0, 2, 3), strict=True)
     )
     return boxes_grad, anchors_grad, variances_grad
 

@@ -47,7 +47,7 @@ def _load() -> ctypes.CDLL:
 
 native = _load()
 ops = torch.ops.torch_detops
-_registrations = torch.library.Library("torch_detops", "FRAGMENT")
+registrations = torch.library.Library("torch_detops", "FRAGMENT")
 cuda_version = _build_info().get("cuda")
 
 
@@ -94,8 +94,8 @@ def register(name: str, *, differentiable: bool = False) -> Callable[[Callable[.
         )
 
     if not cuda_version:
-        _registrations.impl(name, refuse_cuda, "CUDA")
+        registrations.impl(name, refuse_cuda, "CUDA")
     if not differentiable:
         # Outputs then carry no graph, at no cost per call.
-        _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return torch.library.register_fake(f"torch_detops::{name}", lib=_registrations)
+        registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return torch.library.register_fake(f"torch_detops::{name}", lib=registrations)

@@ -110,12 +110,12 @@ _DEFAULTS = decode_boxes.__kwdefaults__ or {}
 _decode_boxes = differentiable(
     ops.decode_boxes.default,
     _DEFAULTS,
-    lambda ctx, inputs, boxes: ctx.save_for_backward(*inputs),
+    lambda ctx, inputs, boxes: inputs,
     partial(backward, decode_gradients),
 )
 _encode_boxes = differentiable(
     ops.encode_boxes.default,
     _DEFAULTS,
-    lambda ctx, inputs, offsets: ctx.save_for_backward(offsets, *inputs),
+    lambda ctx, inputs, offsets: (offsets, *inputs),
     partial(backward, encode_gradients),
 )

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._autograd import Tensors, differentiable, fake_gradients, is_transformed
+from ._autograd import differentiable, fake_gradients
+from ._calls import Tensors
 from ._dtypes import compute_dtype
 from ._extension import has_kernels_for, ops, register
+from ._transforms import is_transformed
 from .targets import IGNORED, Targets
 
 _fused_backward = ops._multibox_loss_backward.default
@@ -100,13 +102,13 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
     return fake_gradients(args[:2], args[-2:])
 
 
-def _save(ctx: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> Tensors:
     # A hook that rounds the logits would leave them at odds with their softmax's terms.
     hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     savable = [tensor.clone() if tensor.is_inference() else tensor for tensor in inputs]
-    ctx.save_for_backward(*savable, None if hooked else outputs[2])
     ctx.mark_non_differentiable(outputs[2])
     ctx.set_materialize_grads(False)
+    return *savable, None if hooked else outputs[2]
 
 
 def _backward(ctx: Any, loc_grad: Tensor | None, cls_grad: Tensor | None, _: None) -> Tensors:
