@@ -2,6 +2,8 @@
 
 import math
 import os
+import random
+import threading
 
 import lightning
 import pytest
@@ -9,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, RandomSampler, Subset
 
 import torch_detops as detops
 from tests.evaluation_scenes import BOX, pred, target
@@ -105,6 +107,78 @@ def test_the_sampler_orders_tied_scores_by_dataset_index():
     for order in ([0, 1], [1, 0]):
         batches = DataLoader(images, sampler=order, collate_fn=loader().collate_fn)
         assert trainer().validate(Detector(), batches, verbose=False)[0]["val_map"] == 1
+
+
+class Shuffled:
+    def __init__(self):
+        self.order = list(range(40))
+
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+class Cursor(Shuffled):
+    def __iter__(self):
+        self.position = 0
+        while self.position < 40:
+            self.position += 1
+            yield self.position - 1
+
+
+class Uncopyable(Cursor):
+    def __init__(self):
+        self.lock = threading.Lock()
+
+
+def with_generator():
+    return RandomSampler(range(40), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("make_sampler", [Shuffled, Cursor, Uncopyable, with_generator])
+def test_the_callback_changes_neither_the_images_nor_the_random_numbers(make_sampler):
+    def two_epochs(callback):
+        random.seed(0)
+        seen, batches = [], loader(40, sampler=make_sampler())
+        model = Detector([20])
+        model.on_validation_batch_start = lambda batch, *args: seen.extend(batch[0])
+        for _ in range(2):
+            trainer(callback).validate(model, batches, verbose=False)
+        return seen, random.random()
+
+    metrics = DetectionMetrics()
+    assert two_epochs(metrics) == two_epochs(lightning.Callback())
+    assert metrics.results[0].summary()["mar_100"] == 0.5 and metrics.results[0].num_gt[0] == 40
+
+
+def test_the_datasets_that_a_sampler_names_are_not_copied():
+    class Heavy(list):
+        def __deepcopy__(self, memo):
+            pytest.fail("copied")
+
+    images = Heavy([(0, target(BOX)), (0, target())])
+    sampler = type("Order", (list,), {})([1, 0])
+    sampler.source = images
+    batches = DataLoader(
+        Subset(ConcatDataset([images]), [0, 1]), sampler=sampler, collate_fn=loader().collate_fn
+    )
+    assert trainer().validate(Detector(), batches, verbose=False)[0]["val_map"] == 1
+
+
+def test_two_callbacks_keep_their_values_apart():
+    with pytest.raises(ValueError, match="prefix must differ between callbacks"):
+        trainer(DetectionMetrics(), DetectionMetrics(matching="voc")).validate(Detector(), loader())
+    both = trainer(DetectionMetrics(), DetectionMetrics(prefix="exact_", recall_thresholds=None))
+    (logged,) = both.validate(Detector(), loader(), verbose=False)
+    assert (logged["val_map"], logged["val_exact_map"]) == pytest.approx((34 / 101, 1 / 3))
+
+
+def test_a_precision_that_rounds_the_ground_truth_is_named():
+    with pytest.warns(UserWarning, match="precision='bf16-true' rounds the boxes"):
+        trainer(precision="bf16-true").validate(Detector(), loader(), verbose=False)
 
 
 def test_bad_options_and_steps_are_named():

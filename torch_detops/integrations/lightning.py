@@ -1,13 +1,12 @@
 """A Lightning callback that logs mAP and the best F1."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from .._extras import needs_extra
 from ..detection import Detections
@@ -17,6 +16,8 @@ from ..metrics import MetricCurves
 
 with needs_extra("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+
+    from ._sampler import replay_sampler
 
 
 class DetectionMetrics(Callback):
@@ -32,6 +33,7 @@ class DetectionMetrics(Callback):
     Args:
         num_classes, options: Those of `DetectionEvaluator`.
         f1_iou_threshold: The default is 0.5, or the first threshold if that is not evaluated.
+        prefix: Goes before each key: "voc_" gives "val_voc_map". A second callback needs one.
 
     Attributes:
         results: The latest epoch's `MetricCurves` for each loader, to print or plot.
@@ -42,8 +44,10 @@ class DetectionMetrics(Callback):
         num_classes: int | None = None,
         *,
         f1_iou_threshold: float | None = None,
+        prefix: str = "",
         **options: Any,
     ) -> None:
+        self._prefix = prefix
         self._options = {"num_classes": num_classes, **options}
         # Bad options then fail here, and not after the first epoch.
         trial = DetectionEvaluator(**self._options).compute(sync=False)
@@ -52,6 +56,21 @@ class DetectionMetrics(Callback):
         trial.best_f1(self._f1_iou_threshold)
         self.results: list[MetricCurves] = []
         self._loaders: list[_LoaderState] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        callbacks = vars(trainer)["callbacks"]
+        prefixes = [each._prefix for each in callbacks if isinstance(each, DetectionMetrics)]
+        if prefixes.count(self._prefix) > 1:
+            raise ValueError(
+                "DetectionMetrics: prefix must differ between callbacks, or one would overwrite "
+                f"what the other logs, got {self._prefix!r} twice"
+            )
+        if trainer.precision in ("16-true", "bf16-true"):
+            warnings.warn(
+                f"DetectionMetrics: precision={trainer.precision!r} rounds the boxes of each "
+                "batch, and so moves the mAP. A mixed precision does not.",
+                stacklevel=1,
+            )
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         sanity = trainer.sanity_checking
@@ -98,7 +117,7 @@ class DetectionMetrics(Callback):
             for key, value in values.items():
                 # The ranks agree. Lightning warns unless they sync, and a mean could round.
                 module.log(
-                    f"{stage}_{key}{suffix}",
+                    f"{stage}_{self._prefix}{key}{suffix}",
                     value,
                     prog_bar=key in ("map", "best_f1"),
                     sync_dist=True,
@@ -144,32 +163,13 @@ class _LoaderState:
         if all(image is not None for image in own):
             return None
         if self.indices is None:
-            self.indices = self._replay_sampler()
+            self.indices = replay_sampler(self.loader, self.batches, self.distributed)
         indices = self.indices[batch_idx] if batch_idx < len(self.indices) else []
         if len(indices) != len(own) or not all(isinstance(index, Integral) for index in indices):
             return None
         # As text, an index cannot clash with the id of another target, and still sorts by value.
         pairs = zip(own, indices, strict=True)
         return [f"index {index:012}" if image is None else image for image, index in pairs]
-
-    def _replay_sampler(self) -> list[Any]:
-        """The dataset indices of each batch, or nothing if the sampler cannot tell them."""
-        loader = self.loader
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-            return []
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        # Each rank may then hold a dataset of its own, in which the same index is another image.
-        if self.distributed and isinstance(getattr(sampler, "sampler", sampler), SequentialSampler):
-            return []
-        limit = None if self.batches == float("inf") else int(self.batches)
-        with torch.random.fork_rng(devices=[]):
-            first, second = ([_listed(each) for each in islice(sampler, limit)] for _ in range(2))
-        return first if first == second else []
-
-
-def _listed(indices: Any) -> list[Any]:
-    indices = indices.tolist() if hasattr(indices, "tolist") else indices
-    return list(indices) if isinstance(indices, list | tuple | range) else [indices]
 
 
 def _unpack(outputs: Any, batch: Any) -> tuple[Any, Any, Any]:
