@@ -187,6 +187,7 @@ AS_DATASET = truth({"score": 0.9})
         (truth({"bbox": [0, 0, "inf", 1]}), [], r"gt.json: `\$.annotations\[0\].bbox` must be fin"),
         (truth(), b"", "results.json: not valid JSON"),
         (b"\x89PNG\r\n", [], "gt.json: not valid JSON"),
+        (truth(), "\n".join([json.dumps(HIT)] * 2).encode(), "results.json: .*not JSON Lines"),
         (b'{"info": ' + b"[" * 100_000, [], "gt.json: not valid JSON"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

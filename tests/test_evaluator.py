@@ -319,3 +319,51 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(change, option
     with pytest.raises(ValueError, match=message):
         evaluator.load_state_dict(stored_state() | change)
     assert_same_result(evaluator.compute(), before)
+
+
+def test_a_float16_area_that_overflowed_is_large():
+    box = [0.0, 0, 300, 300]
+    truth = target(box, area=torch.tensor([90_000.0]).half())
+    summary = computed(([pred(box)], [truth])).summary()
+    assert summary["map"] == summary["map_large"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
+def test_wide_unsigned_labels(dtype):
+    truth = [target(BOX) | {"labels": np.array([2], dtype)}, target(BOX, label=1)]
+    assert computed(([pred(BOX, label=2), pred()], truth)).num_gt[0].tolist() == [0, 1, 1]
+
+
+def test_a_state_with_numpy_options_loads_safely():
+    options = {"pixel_offset": np.int64(1), "matching": np.str_("voc")}
+    evaluator, stream = detops.DetectionEvaluator(**options), io.BytesIO()
+    evaluator.update([pred(BOX)], [target(BOX)])
+    torch.save(evaluator.state_dict(), stream)
+    restored = detops.DetectionEvaluator(**options)
+    restored.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+    assert_same_result(restored.compute(), evaluator.compute())
+
+
+def test_the_default_device_has_no_say():
+    boxes = tv_tensors.BoundingBoxes([BOX], format="XYXY", canvas_size=(20, 20))
+    batch = (
+        [pred(BOX)] * 2,
+        [{"boxes": boxes, "labels": [0]}, {"boxes": np.ones((1, 4)), "labels": [0]}],
+    )
+    expected = computed(batch)
+    with torch.device("meta"):
+        curves = computed(batch)
+        table = curves.table()
+        curves.plot()
+    assert_same_result(curves, expected)
+    assert table == expected.table()
+
+
+def test_refusals_give_the_cause():
+    backwards = target(BOX, BOX) | {"boxes": np.ones((2, 4))[::-1]}
+    with pytest.raises(ValueError, match="stride in the given numpy array is negative"):
+        computed(([pred()], [backwards]))
+    with pytest.raises(ValueError, match=r"num_classes must .* got tensor\(80\)"):
+        detops.DetectionEvaluator(torch.tensor(80))
+    with pytest.raises(ValueError, match=r"class_names must .* from labels to names"):
+        detops.DetectionEvaluator(class_names={"cat": 0})

@@ -166,6 +166,17 @@ def test_a_result_stands_alone():
     assert_same_bits([ap, rank_recall], [curves.ap, curves.rank_recall])
 
 
+def test_saved_results_open_with_torchs_default_settings():
+    curves, zeros = evaluate(dataset(), class_names=["cat"]), torch.zeros(1)
+    others = [curves.best_f1(), detops.Matches(*[zeros] * 3), detops.Targets(*[zeros] * 4)]
+    others.append(detops.Detections(*[zeros] * 5))
+    torch.save([curves, *others], stream := io.BytesIO())
+    opened, *rest = torch.load(io.BytesIO(stream.getvalue()))
+    assert_same_bits(opened, curves)
+    assert opened.settings == curves.settings
+    assert rest == others and list(map(type, rest)) == list(map(type, others))
+
+
 def test_table():
     scene = one_image(apart(3), apart(2) + apart(1, y=50), [0.7, 0.123456789, 0.1])
     scene |= {"pred_labels": torch.tensor([0, 2, 2]), "gt_labels": torch.tensor([0, 2, 2])}

@@ -178,11 +178,15 @@ def test_same_detections_and_training_on_cuda(device, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ssd", "retinanet"])
-@pytest.mark.parametrize("kind", ["no objects", "label 0", "outside every anchor", "float64"])
+@pytest.mark.parametrize(
+    "kind", ["no objects", "a dummy label", "label 0", "outside every anchor", "float64"]
+)
 def test_same_training_on_unusual_targets(name, kind):
     (stock, fast), (images, targets) = pair(name), images_and_targets()
     if kind == "no objects":
         targets = [targets[1]] * 3
+    elif kind == "a dummy label":
+        targets[1]["labels"] = torch.zeros(1, dtype=torch.int64)
     elif kind == "label 0":
         targets[0]["labels"] -= 1
     elif kind == "outside every anchor":
@@ -269,6 +273,18 @@ def test_settings_changed_afterwards_apply(name):
         model.score_thresh, model.nms_thresh, model.detections_per_img = 0.3, 0.2, 40
         model.box_coder = BoxCoder((8, 6, 4, 3), bbox_xform_clip=0.1)
     assert_same_detections(fast(images), stock(images))
+
+
+@pytest.mark.parametrize("name", ["ssd", "retinanet"])
+def test_uncapped_detections_can_be_changed_in_place(name):
+    models, (images, _) = pair(name), images_and_targets()
+    results = []
+    for model in models:
+        model.detections_per_img = None
+        results.append(model(images))
+        results[-1][0]["scores"] *= 0.5
+    with torch.no_grad():
+        assert_same_detections(results[1], results[0])
 
 
 def test_anchors_follow_the_generator_and_the_image_size():

@@ -1,5 +1,7 @@
 """Exact, fast PyTorch ops for all that surrounds an object detector."""
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
 from .coding import decode_boxes, encode_boxes
 from .detection import Detections, detection_output
 from .evaluation import CocoData, DetectionEvaluator, load_coco
@@ -14,10 +16,14 @@ from .metrics import (
     detection_match,
     detection_metric_curves,
 )
+from .metrics.curves import Settings as _Settings
 from .padding import pad_targets
 from .priors import multibox_prior
 from .suppression import batched_nms, nms, nms_padded
 from .targets import Targets, multibox_target
+
+# They hold only tensors and plain values, so torch.load may open them by default.
+_add_safe_globals([BestF1, Detections, Matches, MetricCurves, _Settings, Targets])
 
 __all__ = [
     "BestF1",

@@ -30,10 +30,10 @@ class Detections(NamedTuple):
 
     def to_list(self) -> list[dict[str, Tensor]]:
         """One unpadded dict per image, as torchvision's models return. Waits for the device."""
-        images = zip(self.boxes, self.scores, self.labels, self.counts.tolist(), strict=True)
+        # Iterating over a tensor would give views that autograd forbids changing in place.
         return [
-            {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count]}
-            for boxes, scores, labels, count in images
+            {"boxes": self.boxes[i, :n], "scores": self.scores[i, :n], "labels": self.labels[i, :n]}
+            for i, n in enumerate(self.counts.tolist())
         ]
 
 

@@ -72,7 +72,10 @@ def read_targets(targets: Any, box_format: str, pixel_offset: int) -> Rows:
         parts = []
         for i, (target, size) in enumerate(zip(targets, sizes, strict=True)):
             if target.get(key) is not None:
-                part = _column(f"targets[{i}]['{key}']", target[key], [size]).to(rows.boxes)
+                part = _column(f"targets[{i}]['{key}']", target[key], [size])
+                if part.dtype == torch.float16:  # an area from 256 x 256 on has overflowed
+                    part = part.clamp(max=torch.finfo(part.dtype).max)
+                part = part.to(rows.boxes)
             elif key == "area":
                 boxes = _as_xywh(rows.boxes[starts[i] : starts[i + 1]], rows.box_format)
                 part = (boxes[:, 2] + pixel_offset) * (boxes[:, 3] + pixel_offset)
@@ -133,11 +136,13 @@ def _entry(name: str, index: int, image: Any, key: str) -> Any:
 
 def _tensor(name: str, value: Any, dtype: torch.dtype | None = torch.float64) -> Tensor:
     """A plain tensor with no graph. `dtype` is for lists, which have none."""
-    if type(value) is not Tensor:
+    if not isinstance(value, Tensor):
+        dtype = None if hasattr(value, "dtype") else dtype
         try:
-            value = torch.as_tensor(value, dtype=None if hasattr(value, "dtype") else dtype)
-        except (TypeError, ValueError, RuntimeError):
-            refuse(name, "be a tensor or a list of numbers", f"{value!r:.60}")
+            value = torch.as_tensor(value, dtype=dtype, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            refuse(name, "be a tensor or a list of numbers", f"{value!r:.60} ({error})")
+    elif type(value) is not Tensor:
         value = value.as_subclass(Tensor)
     if value.numel() > _MAX_VALUES:
         refuse(name, f"hold at most {_MAX_VALUES} values", value.numel())
@@ -157,6 +162,8 @@ def _column(
 
 def _labels(name: str, value: Any, shape: Sequence[int]) -> Tensor:
     labels = _column(name, value, shape, None)
+    if labels.dtype in (torch.uint16, torch.uint32):  # which few of torch's ops take
+        return labels.long()
     if labels.dtype not in _INTEGERS and labels.numel():
         refuse(name, "have an integer dtype (convert it with .long())", labels.dtype)
     return labels

@@ -134,7 +134,9 @@ def _row_format(extras: int) -> struct.Struct:
 def _columns(stream: io.BytesIO, size: int, *extras: str) -> dict[str, Tensor]:
     """Of the last `size` rows: where a file repeats a key, its last list counts."""
     data, dtype = stream.getbuffer(), torch.float64
-    values = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    values = (
+        torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    )
     table = values.view(-1, 6 + len(extras))
     table = table[len(table) - size :]
     ids = table.view(torch.int64)

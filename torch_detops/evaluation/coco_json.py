@@ -46,6 +46,7 @@ class Dataset(Struct):
 _SWAPPED = "The ground truth comes first, then the results: are the arguments swapped?"
 _HINTS = {
     r"got `array`$|field `images`$|field `score`.*annotations\[0\]`$": _SWAPPED,
+    r"field `annotations`$": "A file is one dataset or one list of results, and not JSON Lines.",
     r"\.bbox|`bbox`": "A bbox is four numbers: [x, y, width, height].",
 }
 

@@ -91,13 +91,6 @@ class DetectionEvaluator:
             "rank_curves": rank_curves,
         }
         self._curve_options = curve
-        self._match_options: dict[str, Any] = {
-            "pixel_offset": pixel_offset,
-            "iou_thresholds": list(curve["iou_thresholds"]),
-            "area_ranges": list(flattened(curve["area_ranges"])),
-            "max_det": max(curve["max_dets"], default=None),
-            "matching": matching,
-        }
 
         boxes = torch.empty(0, 4, device="cpu")
         scores, ids = boxes[:, 0], boxes[:, 0].long()
@@ -110,12 +103,21 @@ class DetectionEvaluator:
             )
         except ValueError as error:
             raise ValueError(str(error).replace("detection_metric_curves", _NAME)) from None
+        # Plain values, and not NumPy's, which a stored state could not hold.
+        self._match_options: dict[str, Any] = {
+            "pixel_offset": int(pixel_offset),
+            "iou_thresholds": list(curve["iou_thresholds"]),
+            "area_ranges": list(flattened(curve["area_ranges"])),
+            "max_det": max(curve["max_dets"], default=None),
+            "matching": str(matching),
+        }
         per_class = max(tensor.numel() for tensor in trial)
         self._max_classes = min(_MAX_CLASSES, _MAX_OUTPUT_VALUES // per_class)
         if num_classes is not None and not (
             isinstance(num_classes, Integral) and 0 <= num_classes <= self._max_classes
         ):
-            refuse("num_classes", f"be None or an integer in [0, {self._max_classes}]", num_classes)
+            expected = f"be None or an integer in [0, {self._max_classes}]"
+            refuse("num_classes", expected, repr(num_classes))
         self.num_classes = None if num_classes is None else int(num_classes)
         self._empty = Record.empty(*trial.outcome.shape[:2])
         self.reset()

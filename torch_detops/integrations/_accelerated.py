@@ -78,6 +78,11 @@ def _check_targets(targets: Sequence[Tensors] | None, num_images: int) -> None:
 
 def padded_objects(targets: Sequence[Tensors]) -> tuple[Tensor, Tensor]:
     """`pad_targets`, refusing the boxes that the stock models refuse."""
+    # The stock models never read the labels of an image without boxes, so some give it a dummy.
+    targets = [
+        target if len(target["boxes"]) else {**target, "labels": target["boxes"].new_empty(0)}
+        for target in targets
+    ]
     gt_boxes, gt_labels = pad_targets(targets)
     is_object = gt_labels >= 0
     if is_object.sum() != sum(len(target["labels"]) for target in targets):
@@ -107,7 +112,7 @@ class Accelerated(nn.Module):
     head: Any
     proposal_matcher: Any
     transform: Any
-    detections_per_img: int
+    detections_per_img: int | None
     nms_thresh: float
     score_thresh: float
     topk_candidates: int
@@ -195,11 +200,12 @@ class Accelerated(nn.Module):
         self, head_outputs: Tensors, anchors: Tensor, sizes: Sizes, level_sizes: list[int] | None
     ) -> Detections:
         logits = head_outputs["cls_logits"]
+        cap, candidates = self.detections_per_img, logits.shape[1] * logits.shape[2]
         return detection_output(
             head_outputs["bbox_regression"],
             logits,
             anchors,
-            max_detections=min(self.detections_per_img, logits.shape[1] * logits.shape[2]),
+            max_detections=candidates if cap is None else min(cap, candidates),
             score_threshold=_just_above(self.score_thresh, compute_dtype(logits)),
             iou_threshold=self.nms_thresh,
             variances=self._variances(),

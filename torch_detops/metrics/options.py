@@ -77,7 +77,12 @@ def as_names(names: ClassNames | None) -> tuple[tuple[int, str], ...]:
     if names is None:
         return ()
     pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
-    return tuple([(int(label), str(name)) for label, name in pairs])
+    try:
+        return tuple([(int(label), str(name)) for label, name in pairs])
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"class_names must be a list of names or a dict from labels to names, got {names!r:.60}"
+        ) from None
 
 
 def flattened(ranges: Ranges) -> tuple[float, ...]:

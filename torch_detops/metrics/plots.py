@@ -41,7 +41,8 @@ def draw(curves: "MetricCurves", t: int) -> Figure:
 def _envelopes(curves: "MetricCurves", t: int, labels: list[int], recalls: Tensor) -> Tensor:
     """The best precision of each class at each recall or beyond, however AP was sampled."""
     classes, points = (tensor.cpu() for tensor in sweep(curves, t, per_class=True))
-    offsets = torch.searchsorted(classes, torch.arange(curves.num_gt.shape[1] + 1)).tolist()
+    bounds = torch.arange(curves.num_gt.shape[1] + 1, device="cpu")
+    offsets = torch.searchsorted(classes, bounds).tolist()
     lines = recalls.new_zeros(len(labels), len(recalls))
     for line, label in zip(lines, labels, strict=True):
         _, precision, recall, _ = points[:, offsets[label] : offsets[label + 1]]
@@ -58,7 +59,7 @@ def _draw_precision_recall(axes: Axes, curves: "MetricCurves", t: int) -> None:
     if not labels:
         axes.text(0.5, 0.5, "No ground truth", ha="center", transform=axes.transAxes)
         return
-    recalls = torch.arange(501, dtype=torch.float64) / 500
+    recalls = torch.arange(501, dtype=torch.float64, device="cpu") / 500
     lines = _envelopes(curves, t, labels, recalls)
     half = _NAMED_CLASSES // 2
     others = range(half, len(labels) - half)
@@ -104,7 +105,7 @@ def _draw_confidence(axes: Axes, curves: "MetricCurves", t: int) -> None:
     axes.set_xlim(low, high)
 
     # Steps narrower than a pixel are left out.
-    grid = torch.linspace(-high, -low, _POINTS_PER_LINE, dtype=torch.float64)
+    grid = torch.linspace(-high, -low, _POINTS_PER_LINE, dtype=torch.float64, device="cpu")
     shown = torch.searchsorted(-points[0], grid).clamp(max=points.shape[1] - 1)
     cuts, *lines = points[:, torch.cat([shown, peak[None]]).unique()]
     cuts = torch.cat([cuts.clamp(low, high), cuts.new_tensor([low])])
