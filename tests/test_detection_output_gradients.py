@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -87,6 +88,24 @@ def test_gradients_under_a_checkpoint(device, names):
     checkpointed = partial(checkpoint, detops.detection_output, use_reentrant=False)
     actual = gradients(checkpointed, placed(call, device), names)
     torch.testing.assert_close(actual, gradients(reference.detection_output, call, names))
+
+
+@pytest.mark.parametrize("function", [detops.detection_output, lambda **call: decode(**call)])
+def test_options_are_those_of_the_forward_pass_and_anchors_may_be_from_inference(function):
+    call = smooth_call(0, "center_size") | {"clip_hw": [90, 140], "variances": [0.1, 0.1, 0.2, 0.2]}
+    if function is not detops.detection_output:
+        call = {name: call[name] for name in ("boxes", "anchors", *reference.DECODING_OPTIONS)}
+
+    def then_changed(**call):
+        with torch.inference_mode():
+            anchors = call["anchors"].clone()
+        sides, variances = list(call["clip_hw"]), np.array(call["variances"])
+        result = function(**call | {"anchors": anchors, "clip_hw": sides, "variances": variances})
+        sides[:], variances[:] = [1, 1], 1
+        return result
+
+    expected = gradients(function, call, ["boxes"])
+    torch.testing.assert_close(gradients(then_changed, call, ["boxes"]), expected)
 
 
 def test_batched_gradients_equal_single_ones(device):

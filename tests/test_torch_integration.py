@@ -4,6 +4,7 @@ import inspect
 import io
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.export import Dim
@@ -273,3 +274,21 @@ def test_a_raw_op_in_a_frame_that_the_compiler_skips(requires_grad):
             [boxes, *(torch.autograd.grad(boxes.sum(), offsets) if requires_grad else ())]
         )
     assert_equal(*results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_log_scale": np.log(2)},
+        {"iou_threshold": torch.tensor(0.25)},
+        {"max_detections": np.int64(4), "level_sizes": [np.int64(40), 20]},
+        {"clip_hw": np.array([40, 50]), "variances": np.full(4, 0.5)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_numpy_options_compile_with_a_break(options):
+    def detect(*inputs):
+        return detops.detection_output(*inputs, **{"max_detections": 7} | options)
+
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        assert_equal(torch.compile(detect, backend="aot_eager")(*head()), detect(*head()))

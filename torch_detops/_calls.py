@@ -13,10 +13,26 @@ Tensors = Sequence[Tensor | None]
 # An op's keyword arguments, in the order of its schema. A dict would be a tenth of a small call.
 Options = tuple[Any, ...]
 Call = Callable[[Sequence[Any], Options], Any]
+_PLAIN = (type(None), str, int, float, torch.SymInt, torch.SymFloat)
 
 
 def option_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.kwarg_only]
+
+
+def frozen(value: Any) -> Any:
+    """An option as plain numbers, which no one can change."""
+    if isinstance(value, _PLAIN):
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(value) if isinstance(value, list) else value
+
+
+def is_plain(value: Any) -> bool:
+    """The compiler takes NumPy's numbers for tensors, which no option of an op may be."""
+    if isinstance(value, (list, tuple)):
+        return all(isinstance(item, _PLAIN) for item in value)
+    return isinstance(value, _PLAIN)
 
 
 def traceable_call(op: Any) -> Call:
@@ -24,7 +40,10 @@ def traceable_call(op: Any) -> Call:
     invoke, names = with_value_errors(op), option_names(op)
 
     def call(inputs: Sequence[Any], options: Options) -> Any:
-        return invoke(*inputs, **dict(zip(names, options, strict=True)))
+        given = dict(zip(names, options, strict=True))
+        if torch.compiler.is_dynamo_compiling() and not all(map(is_plain, options)):
+            return torch.compiler.disable(invoke)(*inputs, **given)
+        return invoke(*inputs, **given)
 
     return call
 
@@ -36,7 +55,7 @@ def eager_call(op: Any, defaults: Mapping[str, Any]) -> Call:
 
     def call(inputs: Sequence[Any], options: Options) -> Any:
         given = {name: options[i] for i, name, default in slots if options[i] is not default}
-        if has_torch_function(inputs):
+        if has_torch_function(inputs) or torch.compiler.is_dynamo_compiling():
             return invoke(*inputs, **given)
         return invoke_directly(op._handle, *inputs, **given)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._calls import Tensors
 from ._dtypes import compute_dtype
 from ._extension import has_kernels_for, ops, register
 from ._transforms import is_transformed
@@ -201,10 +202,35 @@ def encode_gradients(
     return _transposed(box_grad), _transposed(anchors_grad), _transposed(-scaled_grad * offsets)
 
 
+def _classes_first(tensors: Tensors) -> list[Any]:
+    """So that anchors and image sizes broadcast over them."""
+    return [t if t is None or t.dim() < 4 else t.movedim(2, 0) for t in tensors]
+
+
 def backward(gradients: Callable[..., Gradients], ctx: Any, grad: Tensor) -> Gradients:
-    tensors, per_class = (grad, *ctx.saved_tensors), grad.dim() == 4
-    if per_class:  # classes lead, so that anchors and image sizes broadcast over them
-        tensors = tuple(t if t is None or t.dim() < 4 else t.movedim(2, 0) for t in tensors)
+    tensors = _classes_first((grad, *ctx.saved_tensors))
     first, *others = gradients(*tensors, ctx.options, any(ctx.needs_input_grad[1:3]))
     # Autograd sums over what was broadcast, and converts to each input's dtype.
-    return first.movedim(0, 2) if per_class else first, others[0], others[1]
+    return first.movedim(0, 2) if grad.dim() == 4 else first, others[0], others[1]
+
+
+def coded_tangent(
+    gradients: Callable[..., Gradients], saved: Tensors, tangents: Tensors, options: Any
+) -> Tensor:
+    """Boxes do not interact, so the gradients of four unit outputs are all their slopes."""
+    saved, tangents = _classes_first(saved), _classes_first(tangents[:3])
+    like: Any = saved[0]
+    dtype = compute_dtype(*saved[:3])
+    for_anchors = any(tangent is not None for tangent in tangents[1:])
+    columns = []
+    for unit in torch.eye(4, dtype=dtype, device=like.device):
+        slopes = gradients(unit.expand(like.shape), *saved, options, for_anchors)
+        pairs = zip(slopes, tangents, strict=True)
+        terms = (a * b for a, b in pairs if a is not None and b is not None)
+        columns.append(sum(terms, unit.new_zeros(like.shape)).sum(-1))
+    result = torch.stack(columns, -1)
+    return result.movedim(0, 2) if like.dim() == 4 else result
+
+
+def push_forward(gradients: Callable[..., Gradients], ctx: Any, *tangents: Tensor | None) -> Tensor:
+    return coded_tangent(gradients, ctx.saved_tensors, tangents, ctx.options)

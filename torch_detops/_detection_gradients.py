@@ -1,6 +1,6 @@
-"""The backward pass of detection_output, with the selection held fixed.
+"""The derivatives of detection_output, with the selection held fixed.
 
-The usual case goes to a kernel. The rest is in torch ops, which compile and differentiate.
+The usual backward pass goes to a kernel. The rest is in torch ops, which compile and differentiate.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._autograd import fake_gradients
 from ._calls import Tensors
-from ._coding_gradients import DECODING_OPTIONS, decode_gradients, kernel_suffices
+from ._coding_gradients import DECODING_OPTIONS, coded_tangent, decode_gradients, kernel_suffices
 from ._extension import ops, register
 
 
@@ -41,9 +41,14 @@ class _Selection:
     def _box_index(self, boxes: Tensor) -> tuple[Tensor, ...]:
         return self.index[1:2] if boxes.dim() == 2 else self.index[: boxes.dim() - 1]
 
-    def gather_boxes(self, boxes: Tensor) -> Tensor:
+    def gather_boxes(self, tensors: Tensors) -> list[Any]:
         # Padding points at anchor 0, whose values may be NaN.
-        return boxes[self._box_index(boxes)].where(self.valid[..., None], 0)
+        return [
+            boxes
+            if boxes is None
+            else boxes[self._box_index(boxes)].where(self.valid[..., None], 0)
+            for boxes in tensors
+        ]
 
     def scatter_boxes(self, rows: Tensor, like: Tensor) -> Tensor:
         rows = rows.where(self.valid[..., None], 0)
@@ -55,7 +60,7 @@ def _box_gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     boxes, _, anchors, variances, image_hw = saved[:5]
     inputs = boxes, anchors, None if anchors is None else variances
-    rows: list[Any] = [t if t is None else selection.gather_boxes(t) for t in inputs]
+    rows = selection.gather_boxes(inputs)
     for_anchors = any(ctx.needs_input_grad[2:4])
     row_grads = decode_gradients(
         grad, rows[0], rows[1], rows[2], image_hw, ctx.options, for_anchors
@@ -69,12 +74,17 @@ def _box_gradients(
     return boxes_grad, anchors_grad, variances_grad
 
 
+def _times_own_slope(values: Tensor, scores: Tensor, activation: str) -> Tensor:
+    """That of each score by its logit, apart from the share that a softmax takes from them all."""
+    if activation == "none":
+        return values
+    return values * (scores * (1 - scores) if activation == "sigmoid" else scores)
+
+
 def _score_gradient(ctx: Any, saved: Any, grad: Tensor, selection: _Selection) -> Tensor:
     logits, scores = saved[1], saved[5]
     activation = ctx.options["activation"]
-    if activation != "none":
-        grad = grad * (scores * (1 - scores) if activation == "sigmoid" else scores)
-    grad = grad.where(selection.valid, 0)
+    grad = _times_own_slope(grad, scores, activation).where(selection.valid, 0)
     result = grad.new_zeros(logits.shape).index_put_(selection.index, grad, accumulate=True)
     if activation != "softmax":
         return result
@@ -109,3 +119,23 @@ def backward(
         if scores_grad is not None and needs[1]:
             grads[1] = _score_gradient(ctx, saved, scores_grad, selection)
     return grads
+
+
+def push_forward(ctx: Any, *tangents: Tensor | None) -> Tensors:
+    boxes, logits, anchors, variances, image_hw, scores, labels, anchor_indices = ctx.saved_tensors
+    boxes_tangent, scores_tangent = scores.new_zeros((*scores.shape, 4)), torch.zeros_like(scores)
+    if 0 in logits.shape:  # nothing to index
+        return boxes_tangent, scores_tangent, None, None, None
+    selection, activation = _Selection(labels, anchor_indices), ctx.options["activation"]
+    rows = selection.gather_boxes((boxes, anchors, None if anchors is None else variances))
+    row_tangents = selection.gather_boxes((tangents[0], *tangents[2:4]))
+    moves = coded_tangent(decode_gradients, (*rows, image_hw), row_tangents, ctx.options)
+    boxes_tangent = boxes_tangent + moves.where(selection.valid[..., None], 0)
+
+    if (logits_tangent := tangents[1]) is not None:
+        change, chosen = logits_tangent[selection.index].to(scores.dtype), selection.index[:2]
+        if activation == "softmax":
+            others = logits[chosen].to(scores.dtype).where(selection.valid[..., None], 0)
+            change = change - (others.softmax(-1) * logits_tangent[chosen]).sum(-1)
+        scores_tangent = _times_own_slope(change, scores, activation).where(selection.valid, 0)
+    return boxes_tangent, scores_tangent, None, None, None

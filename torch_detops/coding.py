@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ._autograd import differentiable
-from ._coding_gradients import backward, decode_gradients, encode_gradients
+from ._calls import is_plain
+from ._coding_gradients import backward, decode_gradients, encode_gradients, push_forward
 from ._dtypes import compute_dtype
 from ._extension import ops, register
 
@@ -28,7 +29,7 @@ def split_clip_hw(
     """Likewise. A list of floats cannot be symbolic, so traced sizes travel as a tensor."""
     if clip_hw is None or isinstance(clip_hw, Tensor):
         return clip_hw, None
-    if torch.compiler.is_compiling() and len(clip_hw) == 2:
+    if torch.compiler.is_compiling() and is_plain(clip_hw) and len(clip_hw) == 2:
         return torch.stack([like.new_full((), side, dtype=torch.float64) for side in clip_hw]), None
     return None, clip_hw
 
@@ -112,10 +113,12 @@ _decode_boxes = differentiable(
     _DEFAULTS,
     lambda ctx, inputs, boxes: inputs,
     partial(backward, decode_gradients),
+    partial(push_forward, decode_gradients),
 )
 _encode_boxes = differentiable(
     ops.encode_boxes.default,
     _DEFAULTS,
     lambda ctx, inputs, offsets: (offsets, *inputs),
     partial(backward, encode_gradients),
+    partial(push_forward, encode_gradients),
 )

@@ -159,4 +159,5 @@ _detection_output = differentiable(
     detection_output.__kwdefaults__ or {},
     _detection_gradients.save,
     _detection_gradients.backward,
+    _detection_gradients.push_forward,
 )

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ._dtypes import compute_dtype
 from ._extension import has_kernels_for, ops, with_value_errors
+from ._transforms import is_transformed
 
 _pad_targets = with_value_errors(ops._pad_targets.default)
 _MAX_ROWS = 2**28
@@ -111,7 +112,8 @@ def pad_targets(targets: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor
     targets = list(targets)
     if not targets:
         return torch.zeros(0, 0, 4, dtype=torch.float32), torch.zeros(0, 0, dtype=torch.int64)
-    if not torch.compiler.is_compiling() and (padded := _pad_at_once(targets)):
+    eager = not (torch.compiler.is_compiling() or is_transformed())
+    if eager and (padded := _pad_at_once(targets)):
         return padded
 
     images = [_image_objects(target, f"targets[{i}]") for i, target in enumerate(targets)]
