@@ -190,7 +190,12 @@ def test_the_backward_pass_of_the_loss_passes_tangents_on():
     logits = torch.zeros(1, 1, 2, requires_grad=True)
     targets = detops.multibox_target(ANCHORS, ANCHORS[None], torch.tensor([[1]]))
     loss = detops.multibox_loss(torch.zeros(1, 1, 4), logits, targets)[1]
+
+    def gradient(weight):
+        return torch.autograd.grad(loss, logits, weight, retain_graph=True)[0]
+
+    weight, direction = torch.tensor(1.0), torch.tensor(4.0)
+    assert func.jvp(gradient, (weight,), (direction,))[1].tolist() == [[[2, -2]]]
     with forward_ad.dual_level():
-        weight = forward_ad.make_dual(torch.tensor(1.0), torch.tensor(4.0))
-        (grad,) = torch.autograd.grad(loss, logits, weight)
+        grad = gradient(forward_ad.make_dual(weight, direction))
         assert forward_ad.unpack_dual(grad).tangent.tolist() == [[[2, -2]]]

@@ -1,6 +1,5 @@
 """SSD's loss on the results of multibox_target."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -111,25 +110,25 @@ def _save(ctx: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> Tens
     return *inputs, None if hooked else outputs[2]
 
 
-def _composed_gradients(inputs: list[Tensor], grads: Tensors) -> Tensors:
-    differentiate = partial(torch.autograd.grad, create_graph=torch.is_grad_enabled())
-    with torch.enable_grad():
-        preds = [tensor.view_as(tensor) for tensor in inputs[:2]]  # one may derive from the other
-        losses = _composed_loss(*preds, *inputs[2:])
-    return [
-        grad if grad is None else differentiate(loss, pred, grad)[0]
-        for loss, pred, grad in zip(losses, preds, grads, strict=True)
-    ]
-
-
 def _backward(ctx: Any, loc_grad: Tensor | None, cls_grad: Tensor | None, _: None) -> Tensors:
     *inputs, softmax_terms = ctx.saved_tensors
     needs = ctx.needs_input_grad
     grads = loc_grad if needs[0] else None, cls_grad if needs[1] else None
-    if torch.is_grad_enabled() or is_transformed():  # the gradients are differentiated in turn
-        return _composed_gradients(inputs, grads)
+    if torch.is_grad_enabled():  # the gradients will be differentiated in turn
+        preds = [tensor.view_as(tensor) for tensor in inputs[:2]]  # one may derive from the other
+        return [
+            grad if grad is None else torch.autograd.grad(loss, pred, grad, create_graph=True)[0]
+            for loss, pred, grad in zip(
+                _composed_loss(*preds, *inputs[2:]), preds, grads, strict=True
+            )
+        ]
     if softmax_terms is None:
         softmax_terms = _fused_loss(inputs, ())[2]
+    if is_transformed():  # the kernel would drop the tangents of `grads`
+        units = _fused_backward(*inputs, softmax_terms, *[softmax_terms.new_ones(())] * 2)
+        return [
+            grad if grad is None else unit * grad for unit, grad in zip(units, grads, strict=True)
+        ]
     results = _fused_backward(*inputs, softmax_terms, *grads)
     return None if grads[0] is None else results[0], None if grads[1] is None else results[1]
 
