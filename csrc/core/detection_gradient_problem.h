@@ -1,6 +1,6 @@
 // All that a back end needs for the gradients of detection_output's boxes and scores.
 //
-// It clears them, groups each image's rows by anchor, and calls `pull_back` once for each group.
+// It clears them, groups each image's rows by anchor, and calls `pull_back` on each group.
 #pragma once
 
 #include "core/detection_problem.h"
@@ -32,12 +32,17 @@ struct DetectionGradientProblem {
     return exists ? anchor : num_anchors;
   }
 
-  // The anchor has the `count` ascending rows `row_at(i)`, whose labels differ. S is the compute
-  // type of the boxes. T is that of the scores, or a vector of it.
-  template <class S, class T, class RowAt>
+  enum class Input { kBoxes, kScores };
+
+  // The anchor has the `count` ascending rows `row_at(i)`, whose labels differ. T is the input's
+  // compute type, or for the scores a vector of it. The input's output must have a gradient.
+  template <Input kInput, class T, class RowAt>
   DETOPS_INLINE void pull_back(int64_t image, int64_t anchor, int64_t count, RowAt row_at) const {
-    if (out_boxes_grad) pull_back_boxes<S>(image, anchor, count, row_at);
-    if (out_scores_grad) pull_back_scores<T>(image, anchor, count, row_at);
+    if constexpr (kInput == Input::kBoxes) {
+      pull_back_boxes<T>(image, anchor, count, row_at);
+    } else {
+      pull_back_scores<T>(image, anchor, count, row_at);
+    }
   }
 
  private:

@@ -25,7 +25,7 @@ struct RowAt {
   DETOPS_INLINE int64_t operator()(int64_t i) const { return rows[i]; }
 };
 
-template <class S, class Score>
+template <Problem::Input kInput, class T>
 struct PullBackAnchor {
   Problem problem;
   SortPairs pairs;
@@ -37,9 +37,18 @@ struct PullBackAnchor {
     if (anchor == problem.num_anchors || (i > 0 && pairs.keys[i - 1] == key)) return;
     int64_t end = i + 1;
     while (end < (image + 1) * problem.max_detections && pairs.keys[end] == key) ++end;
-    problem.pull_back<S, Score>(image, anchor, end - i, RowAt{pairs.values + i});
+    problem.pull_back<kInput, T>(image, anchor, end - i, RowAt{pairs.values + i});
   }
 };
+
+template <Problem::Input kInput>
+void pull_back(const Context& context, const Problem& problem, const SortPairs& pairs,
+               DType dtype) {
+  with_compute_type(dtype, [&](auto zero) {
+    for_each(context, problem.num_images * problem.max_detections,
+             PullBackAnchor<kInput, decltype(zero)>{problem, pairs});
+  });
+}
 
 }  // namespace
 
@@ -52,12 +61,12 @@ void solve(const Problem& problem, Context& context) {
   context.carve([&](Workspace& workspace) { pairs = SortPairs::take(workspace, rows); });
   for_each(context, rows, KeyByAnchor{problem, pairs});
   sort_pairs(context, pairs, rows, 0, bits_for(problem.num_images * (problem.num_anchors + 1)));
-  with_compute_type(problem.source.compute_type, [&](auto coordinate) {
-    with_compute_type(problem.scores.dtype, [&](auto score) {
-      using Task = PullBackAnchor<decltype(coordinate), decltype(score)>;
-      for_each(context, rows, Task{problem, pairs});
-    });
-  });
+  if (problem.out_boxes_grad) {
+    pull_back<Problem::Input::kBoxes>(context, problem, pairs, problem.source.compute_type);
+  }
+  if (problem.out_scores_grad) {
+    pull_back<Problem::Input::kScores>(context, problem, pairs, problem.scores.dtype);
+  }
 }
 
 }  // namespace detops::cuda
